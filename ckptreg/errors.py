@@ -1,0 +1,51 @@
+"""Everything that ckptreg raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CkptregError(Exception):
+    """The base of every refusal. Its message is written for the user, and says what to try."""
+
+
+class NotFoundError(CkptregError, FileNotFoundError):
+    """A path, or a file that a checkpoint needs, is absent."""
+
+
+class DamagedError(CkptregError):
+    """A checkpoint's files are cut short, corrupt or inconsistent with each other."""
+
+
+class UnsupportedError(CkptregError):
+    """The input is sound, but ckptreg or the target format cannot represent it."""
+
+
+class OptionError(CkptregError, ValueError):
+    """An argument is wrong, or one is needed because the files cannot tell."""
+
+
+class DestinationError(CkptregError):
+    """The output cannot be written where it was asked for."""
+
+
+class StorageError(CkptregError):
+    """The file system or object store failed."""
+
+
+class PluginError(CkptregError):
+    """A plugin is broken or breaks its contract."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice closest to a mistyped `word`, or else lists them all."""
+    choices = sorted(choices)
+    if close := difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.5):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {some(choices, 12)}." if choices else "There are none."
+
+
+def some(items: Iterable[object], limit: int = 5) -> str:
+    """The first few items, and a count of the rest."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest

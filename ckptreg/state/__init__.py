@@ -1,0 +1,1 @@
+"""The canonical form and its geometry. Nothing here opens a file."""

@@ -1,0 +1,125 @@
+"""Boxes: rectangular regions of a tensor, in elements. All orders are row-major."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from operator import add, sub
+
+from attrs import frozen
+
+Shape = tuple[int, ...]
+
+
+@frozen(repr=False)
+class Box:
+    offsets: Shape
+    sizes: Shape
+
+    @staticmethod
+    def whole(shape: Sequence[int]) -> "Box":
+        return Box((0,) * len(shape), tuple(shape))
+
+    @property
+    def stops(self) -> Shape:
+        return tuple(map(add, self.offsets, self.sizes))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.offsets, self.stops))
+
+    def fits(self, shape: Shape) -> bool:
+        return len(self.offsets) == len(self.sizes) == len(shape) and all(
+            offset >= 0 and 0 <= size <= length - offset
+            for offset, size, length in zip(self.offsets, self.sizes, shape, strict=True)
+        )
+
+    def intersect(self, other: "Box") -> "Box | None":
+        """The elements in both boxes, or None if there are none."""
+        offsets = tuple(map(max, self.offsets, other.offsets))
+        sizes = tuple(map(sub, map(min, self.stops, other.stops), offsets))
+        return Box(offsets, sizes) if min(sizes, default=1) > 0 else None
+
+    def hull(self, other: "Box") -> "Box":
+        """The smallest box that holds both."""
+        offsets = tuple(map(min, self.offsets, other.offsets))
+        return Box(offsets, tuple(map(sub, map(max, self.stops, other.stops), offsets)))
+
+    def relative_to(self, outer: "Box") -> "Box":
+        """This box, counted from the first element of `outer`."""
+        return Box(tuple(map(sub, self.offsets, outer.offsets)), self.sizes)
+
+    def within(self, outer: "Box") -> "Box":
+        """The inverse of `relative_to`."""
+        return Box(tuple(map(add, self.offsets, outer.offsets)), self.sizes)
+
+    def along(self, dim: int, offset: int, size: int) -> "Box":
+        """This box with another extent on one dim."""
+        return Box(
+            (*self.offsets[:dim], offset, *self.offsets[dim + 1 :]),
+            (*self.sizes[:dim], size, *self.sizes[dim + 1 :]),
+        )
+
+    def span(self, shape: Shape) -> tuple[int, int]:
+        """The flat positions, in a tensor of `shape`, of the first element and past the last."""
+        first = last = 0
+        for offset, size, length in zip(self.offsets, self.sizes, shape, strict=True):
+            first = first * length + offset
+            last = last * length + offset + size - 1
+        return first, last + 1
+
+    def bands(self, limit: int) -> Iterator["Box"]:
+        """Cut this box into consecutive runs of at most `limit` elements, each a box itself."""
+        if self.numel <= limit:
+            if self.numel:
+                yield self
+            return
+        dim = next(d for d in range(len(self.sizes)) if math.prod(self.sizes[d + 1 :]) <= limit)
+        step = limit // math.prod(self.sizes[dim + 1 :])
+        stops = self.stops
+        for outer in itertools.product(*map(range, self.offsets[:dim], stops[:dim])):
+            for start in range(self.offsets[dim], stops[dim], step):
+                yield Box(
+                    (*outer, start, *self.offsets[dim + 1 :]),
+                    (*(1,) * dim, min(step, stops[dim] - start), *self.sizes[dim + 1 :]),
+                )
+
+    def __repr__(self) -> str:
+        return f"[{', '.join(f'{part.start}:{part.stop}' for part in self.slices)}]"
+
+
+def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The boxes that make up the flat positions `start:stop` of a tensor, in order."""
+    if start >= stop:
+        return
+    if not shape:
+        yield Box((), ())
+        return
+    row = math.prod(shape[1:])
+    while start < stop:
+        index, inside = divmod(start, row)
+        if rows := 0 if inside else (stop - start) // row:
+            yield Box.whole(shape).along(0, index, rows)
+            start += rows * row
+        else:
+            end = min(row, inside + stop - start)
+            for box in boxes_of_range(shape[1:], inside, end):
+                yield Box((index, *box.offsets), (1, *box.sizes))
+            start += end - inside
+
+
+def chunk(length: int, count: int, index: int) -> tuple[int, int]:
+    """Offset and size of piece `index` as torch cuts: 5 into 4 gives sizes 2, 2, 1 and 0."""
+    size = -(-length // count)
+    offset = min(index * size, length)
+    return offset, min(size, length - offset)
+
+
+def row_major_strides(shape: Shape) -> Shape:
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * max(shape[dim], 1)
+    return tuple(strides)

@@ -1,0 +1,62 @@
+"""Element types, under torch's names, without importing torch."""
+
+from typing import Literal
+
+from attrs import frozen
+
+from ckptreg.errors import UnsupportedError, nearest
+
+Kind = Literal["float", "complex", "int", "uint", "bool", "opaque"]
+
+
+@frozen(repr=False)
+class DType:
+    name: str
+    itemsize: int
+    kind: Kind
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+_ITEMSIZES: dict[Kind, dict[str, int]] = {
+    "float": {
+        "float32": 4,
+        "bfloat16": 2,
+        "float16": 2,
+        "float64": 8,
+        "float8_e4m3fn": 1,
+        "float8_e4m3fnuz": 1,
+        "float8_e5m2": 1,
+        "float8_e5m2fnuz": 1,
+        "float8_e8m0fnu": 1,
+    },
+    "complex": {"complex32": 4, "complex64": 8, "complex128": 16},
+    "int": {"int8": 1, "int16": 2, "int32": 4, "int64": 8},
+    "uint": {"uint8": 1, "uint16": 2, "uint32": 4, "uint64": 8},
+    "bool": {"bool": 1},
+    "opaque": {
+        "float4_e2m1fn_x2": 1,
+        "bits8": 1,
+        "bits16": 2,
+        "bits1x8": 1,
+        "bits2x4": 1,
+        "bits4x2": 1,
+    },
+}
+DTYPES = {
+    name: DType(name, itemsize, kind)
+    for kind, itemsizes in _ITEMSIZES.items()
+    for name, itemsize in itemsizes.items()
+}
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+
+
+def as_dtype(dtype: object) -> DType:
+    """The `DType` for a name such as `"bfloat16"` or `"bf16"`, or for a torch or NumPy dtype."""
+    if isinstance(dtype, DType):
+        return dtype
+    name = str(dtype).lower().removeprefix("torch.")
+    if found := DTYPES.get(_SHORT_NAMES.get(name, name)):
+        return found
+    raise UnsupportedError(f"{name!r} is not a dense dtype. {nearest(name, DTYPES)}")

@@ -1,0 +1,48 @@
+"""Lazy operations that change values, one element at a time."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from attrs import frozen
+
+from ckptreg.state.tensor import Elementwise
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+@frozen(repr=False)
+class Cast(Elementwise):
+    def apply(self, values: NDArray[Any], out: NDArray[Any]) -> None:
+        from ckptreg.state.torch_bridge import wrap
+
+        wrap(out, self.dtype).copy_(wrap(values, self.base.dtype))
+
+
+@frozen(repr=False)
+class ByteSwap(Elementwise):
+    """Big-endian elements, made little-endian."""
+
+    def apply(self, values: NDArray[Any], out: NDArray[Any]) -> None:
+        width = self.dtype.itemsize // (2 if self.dtype.kind == "complex" else 1)
+        out.view(f"<u{width}")[:] = values.view(f">u{width}")
+
+
+@frozen(repr=False)
+class Negate(Elementwise):
+    """What torch's lazy `neg` and `conj` bits stand for. Signs are flipped as bits, NaNs' too."""
+
+    real: bool
+    imaginary: bool
+
+    def apply(self, values: NDArray[Any], out: NDArray[Any]) -> None:
+        out[:] = values
+        flips = (self.real, self.imaginary) if self.dtype.kind == "complex" else (self.real,)
+        width = self.dtype.itemsize // len(flips)
+        for index, flip in enumerate(flips):
+            parts = out.view(f"<u{width}")[index :: len(flips)]
+            if flip and self.dtype.kind in ("float", "complex"):
+                parts ^= 1 << (8 * width - 1)
+            elif flip:
+                parts[:] = -parts

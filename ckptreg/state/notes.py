@@ -1,0 +1,33 @@
+"""What a conversion has to tell its user."""
+
+from typing import Literal
+
+from attrs import frozen
+
+from ckptreg.state.tensor import Tensor
+
+
+@frozen
+class Note:
+    """A line of the report.
+
+    `dropped` names input that the output lacks, and `warning` a doubt about what it holds;
+    `strict` refuses both. `info` is a choice or a change that was asked for or loses nothing.
+    """
+
+    kind: Literal["info", "warning", "dropped"]
+    message: str
+    unless_format: str | None = None
+    """A target format for which the note does not hold."""
+
+
+@frozen
+class Comparison:
+    """Two tensors that ought to hold the same bits. The engine finds out while it converts."""
+
+    left: Tensor
+    right: Tensor
+    problem: str
+    """What it means if they differ, as a sentence without its full stop."""
+    fatal: bool = False
+    """Whether a difference stops the conversion. If not, it is a warning."""

@@ -1,0 +1,176 @@
+"""Optimizer state, and the forms in which torch saves it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from attrs import Factory, evolve, frozen
+
+from ckptreg.errors import DamagedError, OptionError, some
+from ckptreg.state import trees
+from ckptreg.state.tensor import Tensor
+
+Key = str | int
+
+# These always have their parameter's shape, so they can show that names were attached wrongly.
+_SHAPED_SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "master")
+
+
+@frozen
+class Optimizer:
+    state: Mapping[Key, Mapping[str, Any]] = Factory(dict)
+    """Parameter to slot to value. The keys are integers where the file gave only positions."""
+    param_groups: Sequence[Mapping[str, Any]] = ()
+    """Hyperparameters and `params`, in their saved order, which is how torch pairs them."""
+    extra: Mapping[str, Any] = Factory(dict)
+    """What was saved beside those two, such as a loss scale."""
+
+    @property
+    def keys(self) -> list[Key]:
+        """Every parameter, with state or not, in the order of the groups."""
+        grouped = [key for group in self.param_groups for key in group["params"]]
+        return list(dict.fromkeys([*grouped, *self.state]))
+
+    @property
+    def is_positional(self) -> bool:
+        return any(isinstance(key, int) for key in self.keys)
+
+    def rekeyed(self, rekey: Callable[[Any], Key]) -> "Optimizer":
+        return evolve(
+            self,
+            state={rekey(key): slots for key, slots in self.state.items()},
+            param_groups=[
+                {**group, "params": [rekey(key) for key in group["params"]]}
+                for group in self.param_groups
+            ],
+        )
+
+    def numbered(self) -> "Optimizer":
+        """Keyed by position, as `torch.optim.Optimizer.state_dict` is."""
+        if self.is_positional:
+            return self
+        return self.rekeyed({key: index for index, key in enumerate(self.keys)}.__getitem__)
+
+    def named(self, names: Sequence[str], model: Mapping[str, Tensor]) -> "Optimizer":
+        """Keyed by name, `names[i]` being position `i`. Names that cannot be right are refused."""
+        keys = self.keys
+        if set(keys) != set(range(len(names))) or len(set(names)) != len(names):
+            raise OptionError(
+                f"The optimizer has {len(keys)} parameters, "
+                f"but param_names gives {len(set(names))} distinct names."
+            )
+        if model and (unknown := [name for name in names if name not in model]):
+            raise OptionError(f"param_names has names that the model lacks: {some(unknown)}.")
+        named = self.rekeyed(names.__getitem__)
+        for name, slots in named.state.items() if model else ():
+            shape = model[str(name)].shape
+            for slot in _SHAPED_SLOTS:
+                if isinstance(value := slots.get(slot), Tensor) and value.shape != shape:
+                    raise OptionError(
+                        f"param_names is in the wrong order: {name} has shape {shape}, "
+                        f"and the {slot} at its position has {value.shape}."
+                    )
+        return named
+
+    @staticmethod
+    def from_tree(tree: Mapping[Any, Any]) -> "Optimizer":
+        """From `{"state": ..., "param_groups": ...}`. DCP leaves out an empty `state`."""
+        if not is_nested(tree):
+            raise DamagedError("The optimizer is not a dict of `state` and `param_groups`.")
+        extra = {key: tree[key] for key in tree if key not in ("state", "param_groups")}
+        return Optimizer(tree.get("state", {}), list(tree["param_groups"]), extra)
+
+    def to_tree(self) -> dict[str, Any]:
+        return {
+            "state": {key: dict(slots) for key, slots in self.state.items()},
+            "param_groups": [dict(group) for group in self.param_groups],
+            **self.extra,
+        }
+
+    @staticmethod
+    def from_flat_tree(tree: Mapping[str, Any]) -> "Optimizer":
+        """From torch's flattened form. Parameters with equal settings are taken to be a group."""
+        settings: dict[str, dict[str, Any]] = {}
+        for key, value in tree.items():
+            if key.startswith("param_groups."):
+                name, _, setting = key.removeprefix("param_groups.").rpartition(".")
+                settings.setdefault(name, {})[setting] = value
+        state: dict[Key, dict[str, Any]] = {}
+        for key, value in tree.items():
+            if key.startswith("state."):
+                name = rest = key.removeprefix("state.")
+                while (name := name.rpartition(".")[0]) and name not in settings:
+                    pass  # nested slots have dots of their own
+                name = name or rest.rpartition(".")[0]
+                state.setdefault(name, {})[rest[len(name) + 1 :]] = value
+        groups: list[tuple[dict[str, Any], list[str]]] = []
+        for name, values in settings.items():
+            members = next((names for known, names in groups if trees.same(known, values)), None)
+            if members is None:
+                groups.append((values, members := []))
+            members.append(name)
+        return Optimizer(state, [{**values, "params": names} for values, names in groups])
+
+    def to_flat_tree(self) -> dict[str, Any]:
+        if self.is_positional:
+            raise OptionError("A flattened optimizer needs names. Give -r param_names=FILE.")
+        if self.extra:
+            raise OptionError(f"A flattened optimizer has no place for {some(self.extra)}.")
+        flat = {
+            f"state.{name}.{slot}": value
+            for name, slots in self.state.items()
+            for slot, value in slots.items()
+        }
+        for group in self.param_groups:
+            for name in group["params"]:
+                flat |= {f"param_groups.{name}.{k}": v for k, v in group.items() if k != "params"}
+        return flat
+
+    def with_step_in_slots(self) -> "Optimizer":
+        """Move a `step` that groups keep, as Apex's optimizers do, to each of their parameters."""
+        if any("step" in slots for slots in self.state.values()):
+            return self
+        state, groups = dict(self.state), []
+        for group in self.param_groups:
+            members = [key for key in group["params"] if key in state] if "step" in group else []
+            state |= {key: {**state[key], "step": group["step"]} for key in members}
+            groups.append({k: v for k, v in group.items() if k != "step" or not members})
+        return evolve(self, state=state, param_groups=groups)
+
+    def with_step_in_groups(self) -> "Optimizer":
+        """The inverse, for each group whose parameters agree on their step."""
+        state, groups = dict(self.state), []
+        for group in self.param_groups:
+            steps = {k: state[k]["step"] for k in group["params"] if "step" in state.get(k, ())}
+            first = next(iter(steps.values()), None)
+            if steps and all(trees.same(first, step) for step in steps.values()):
+                state |= {key: trees.without(state[key], ("step",)) for key in steps}
+                group = {**group, "step": first}
+            groups.append(group)
+        return evolve(self, state=state, param_groups=groups)
+
+
+def is_nested(node: Any) -> bool:
+    """Whether `node` is what `Optimizer.state_dict` returns."""
+    if not isinstance(node, dict) or not isinstance(node.get("param_groups"), list):
+        return False
+    state = node.get("state", {})
+    return (
+        isinstance(state, dict)
+        and all(isinstance(k, str | int) and isinstance(v, dict) for k, v in state.items())
+        and all(
+            isinstance(group, dict)
+            and isinstance(group.get("params"), list)
+            and all(isinstance(key, str | int) for key in group["params"])
+            for group in node["param_groups"]
+        )
+    )
+
+
+def is_flat(node: Any) -> bool:
+    """Whether `node` was made with `flatten_optimizer_state_dict=True`."""
+    return (
+        isinstance(node, dict)
+        and all(isinstance(k, str) and k.startswith(("state.", "param_groups.")) for k in node)
+        and all(key.count(".") > 1 for key in node)
+        and any(key.startswith("param_groups.") for key in node)
+    )
