@@ -1,0 +1,1 @@
+"""Byte layouts that formats share: pickle, zip, torch.save, safetensors and DCP."""

@@ -1,0 +1,78 @@
+"""DCP's items: each a torch.save archive of its own, somewhere in a `.distcp` file."""
+
+from functools import lru_cache
+from typing import Any
+
+from attrs import frozen
+
+from ckptreg.containers import torch_pickle
+from ckptreg.containers.compressed import decompressed
+from ckptreg.containers.faults import parsing
+from ckptreg.containers.safetensors import is_safetensors, load_safetensors
+from ckptreg.containers.torch_save import load_torch_save
+from ckptreg.containers.zip import MAGIC
+from ckptreg.errors import DamagedError, UnsupportedError
+from ckptreg.state import trees
+from ckptreg.state.source import Memory, Source
+from ckptreg.state.tensor import Deferred, Tensor
+
+_SMALL_ITEM = 32 << 10  # fetched with one read, header and all
+
+
+@frozen(repr=False)
+class TensorItem(Deferred):
+    """One chunk. A checkpoint may have millions, so its header is parsed only for its data."""
+
+    key: str
+    file: Source
+    offset: int
+    length: int
+    zstd: bool
+
+    def resolve(self) -> Tensor:
+        return _resolve(self)
+
+
+def load_item(key: str, file: Source, offset: int, length: int, zstd: bool) -> Any:
+    """The object saved in an item."""
+    return load_torch_save(_open(key, file, offset, length, zstd))
+
+
+def _open(key: str, file: Source, offset: int, length: int, zstd: bool) -> Source:
+    item: Source = file.extent(offset, length, f"{file.name} (item {key})")
+    if length <= _SMALL_ITEM:
+        item = Memory(item.read(), item.name)
+    return decompressed(item, "zstd") if zstd else item
+
+
+@lru_cache(maxsize=256)
+def _resolve(item: TensorItem) -> Tensor:
+    source = _open(item.key, item.file, item.offset, item.length, item.zstd)
+    name, is_zip = source.name, source.read(0, min(source.size, len(MAGIC))) == MAGIC
+    shared = None if is_zip else _safetensors_at(item.file, item.offset)
+    saved = load_torch_save(source) if shared is None else shared.get(item.key)
+    if kind := torch_pickle.subclass_of(saved):
+        with parsing(name, "torch.save data"):
+            saved = _unwrapped(saved, item)
+        if saved is None:
+            raise UnsupportedError(f"{name} is a {kind}, whose values only that class knows.")
+    if not isinstance(saved, Tensor) or (saved.dtype, saved.shape) != (item.dtype, item.shape):
+        raise DamagedError(f"{name} holds {saved!r:.80}, where the metadata promises {item}.")
+    return saved
+
+
+def _unwrapped(record: Any, item: TensorItem) -> Tensor | None:
+    """The data of a subclass that only adds behaviour, as float8 training's weights do."""
+    rebuild, _, args, state = record.args
+    if decode := torch_pickle.decoders(item.file.name).get(rebuild):
+        tensor: Tensor = decode(*args)
+        return tensor
+    inner = [t for _, t in trees.tensors(state) if (t.dtype, t.shape) == (item.dtype, item.shape)]
+    return inner[0] if len(inner) == 1 else None
+
+
+@lru_cache(maxsize=16)
+def _safetensors_at(file: Source, offset: int) -> dict[str, Tensor] | None:
+    """With `serialization_format=SAFETENSORS`, all of a file's tensors share one item."""
+    rest = file.extent(offset, file.size - offset)
+    return load_safetensors(rest, whole=False)[0] if is_safetensors(rest) else None

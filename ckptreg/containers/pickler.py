@@ -1,0 +1,164 @@
+"""A pickle writer for trees and inert records: deterministic, and importing nothing.
+
+It uses protocol 2 and only the opcodes that `torch.load(weights_only=True)` understands.
+"""
+
+import pickle
+import struct
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from attrs import frozen
+
+from ckptreg.errors import UnsupportedError
+from ckptreg.state.foreign import Foreign, Global, Size
+
+
+@frozen
+class PersistentId:
+    """A reference to something that is stored outside the pickle."""
+
+    value: Any
+
+
+def unsupported(node: Any) -> Any:
+    raise UnsupportedError(
+        f"Cannot save a {type(node).__name__}. "
+        "Checkpoint.from_state_dict turns objects and torch tensors into what can be saved."
+    )
+
+
+def dumps(tree: Any, substitute: Callable[[Any], Any] = unsupported) -> bytes:
+    """Pickle `tree`. For any leaf that is not plain data, `substitute` gives what to save."""
+    pickler = _Pickler(substitute)
+    pickler.save(tree)
+    return b"\x80\x02" + bytes(pickler.out) + pickle.STOP
+
+
+class _Pickler:
+    def __init__(self, substitute: Callable[[Any], Any]) -> None:
+        self.out = bytearray()
+        self._substitute = substitute
+        # Text and globals by value, records by identity. Each maps to the opcode that fetches it.
+        self._memo: dict[str | Global | Foreign, bytes] = {}
+
+    def save(self, node: Any) -> None:
+        out, kind = self.out, type(node)
+        if kind is str or kind is Global or kind is Foreign:
+            if fetch := self._memo.get(node):
+                out += fetch
+            elif kind is Foreign:
+                self._record(node)
+            else:
+                self._name(node)
+        elif kind is int:
+            out += _integer(node)
+        elif kind is tuple:
+            self._tuple(node)
+        elif kind is dict:
+            out += pickle.EMPTY_DICT
+            self._entries(node.items())
+        elif kind is list:
+            out += pickle.EMPTY_LIST
+            self._items(node)
+        elif kind is bool:
+            out += pickle.NEWTRUE if node else pickle.NEWFALSE
+        elif node is None:
+            out += pickle.NONE
+        elif kind is float:
+            out += pickle.BINFLOAT + struct.pack(">d", node)
+        elif kind is PersistentId:
+            self.save(node.value)
+            out += pickle.BINPERSID
+        elif kind in _AS_RECORD:
+            self._record(_AS_RECORD[kind](node), remember=False)
+        else:
+            self.save(self._substitute(node))
+
+    def _remember(self, node: str | Global | Foreign) -> None:
+        index = len(self._memo)
+        if index < 256:
+            operand, put, get = bytes([index]), pickle.BINPUT, pickle.BINGET
+        else:
+            operand, put, get = struct.pack("<I", index), pickle.LONG_BINPUT, pickle.LONG_BINGET
+        self.out += put + operand
+        self._memo[node] = get + operand
+
+    def _name(self, node: str | Global) -> None:
+        if isinstance(node, str):
+            data = node.encode("utf-8", "surrogatepass")
+            self.out += pickle.BINUNICODE + struct.pack("<I", len(data)) + data
+        elif "\n" in str(node):
+            raise UnsupportedError(f"{str(node)!r} is not a name that pickle can hold.")
+        elif "." in node.name:
+            owner, _, name = node.name.rpartition(".")
+            getter = Global("builtins", "getattr")
+            self._record(getter(Global(node.module, owner), name), remember=False)
+        else:
+            self.out += pickle.GLOBAL + f"{node.module}\n{node.name}\n".encode(
+                errors="surrogatepass"
+            )
+        self._remember(node)
+
+    def _tuple(self, items: tuple[Any, ...]) -> None:
+        if len(items) > 3:
+            self.out += pickle.MARK
+        for item in items:
+            self.save(item)
+        self.out += _TUPLES[min(len(items), 4)]
+
+    def _items(self, items: list[Any]) -> None:
+        if items:
+            self.out += pickle.MARK
+            for item in items:
+                self.save(item)
+            self.out += pickle.APPENDS
+
+    def _entries(self, entries: Iterable[tuple[Any, Any]]) -> None:
+        if entries:
+            self.out += pickle.MARK
+            for key, value in entries:
+                self.save(key)
+                self.save(value)
+            self.out += pickle.SETITEMS
+
+    def _record(self, record: Foreign, remember: bool = True) -> None:
+        self.save(record.maker)
+        self._tuple(record.args)
+        self.out += pickle.NEWOBJ if record.new else pickle.REDUCE
+        if remember:
+            self._remember(record)
+        self._items(record.items)
+        self._entries(record.entries)
+        if record.state is not None:
+            self.save(record.state)
+            self.out += pickle.BUILD
+
+
+def _integer(value: int) -> bytes:
+    if 0 <= value < 256:
+        return pickle.BININT1 + bytes([value])
+    if -(1 << 31) <= value < 1 << 31:
+        return pickle.BININT + struct.pack("<i", value)
+    data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+    if len(data) < 256:
+        return pickle.LONG1 + bytes([len(data)]) + data
+    return pickle.LONG4 + struct.pack("<i", len(data)) + data
+
+
+_TUPLES = (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3, pickle.TUPLE)
+_AS_RECORD: dict[type, Callable[[Any], Foreign]] = {
+    Size: lambda size: Global("torch", "Size")(tuple(size)),
+    OrderedDict: lambda ordered: Foreign(
+        Global("collections", "OrderedDict"),
+        state=vars(ordered) or None,
+        entries=list(ordered.items()),
+    ),
+    Counter: lambda counts: Global("collections", "Counter")(dict(counts)),
+    bytes: lambda data: Global("_codecs", "encode")(data.decode("latin1"), "latin1"),
+    bytearray: lambda data: Global("builtins", "bytearray")(bytes(data)),
+    complex: lambda number: Global("builtins", "complex")(number.real, number.imag),
+    set: lambda items: Global("builtins", "set")(sorted(items, key=repr)),
+    frozenset: lambda items: Global("builtins", "frozenset")(sorted(items, key=repr)),
+}

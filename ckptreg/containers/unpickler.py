@@ -1,0 +1,267 @@
+"""An inert pickle reader. It imports nothing and calls nothing that a pickle names.
+
+The standard unpickler is not used even with stand-in classes: it trusts the sizes and memo indices
+that a file claims, and lets it set attributes on whatever it has built.
+"""
+
+import struct
+from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ckptreg import limits
+from ckptreg.containers.faults import parsing
+from ckptreg.errors import DamagedError
+from ckptreg.state.foreign import Foreign, Global, Size
+
+Calls = Mapping[Global, Callable[..., Any]]
+"""Our own decoders for calls that a pickle makes. `NotImplemented` leaves a call as a record."""
+
+
+class TruncatedPickleError(DamagedError):
+    pass
+
+
+_UINT32 = struct.Struct("<I").unpack_from
+_NUMBERS = {74: struct.Struct("<i"), 77: struct.Struct("<H"), 71: struct.Struct(">d")}
+_CONSTANTS = {78: None, 136: True, 137: False, 41: ()}
+_KEY_NODES = 1000
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
+
+
+def _integer(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)
+
+
+# Opcode to the width of its length prefix, and its decoder.
+_COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
+    140: (1, _text),  # SHORT_BINUNICODE
+    88: (4, _text),  # BINUNICODE
+    141: (8, _text),  # BINUNICODE8
+    85: (1, _text),  # SHORT_BINSTRING: Python 2's str, which torch.load takes for UTF-8
+    84: (4, _text),  # BINSTRING
+    67: (1, bytes),  # SHORT_BINBYTES
+    66: (4, bytes),  # BINBYTES
+    142: (8, bytes),  # BINBYTES8
+    150: (8, bytearray),  # BYTEARRAY8
+    138: (1, _integer),  # LONG1
+    139: (4, _integer),  # LONG4
+}
+
+
+def _key(key: Any) -> Any:
+    """Hashing a tuple recurses without any bound, so a key's size is checked first."""
+    pending = [key]
+    for _ in range(_KEY_NODES):
+        if not pending:
+            return key
+        if isinstance(node := pending.pop(), tuple):
+            pending += node
+    raise ValueError("a key is too large")
+
+
+def _sequence(items: Any) -> Any:
+    if not isinstance(items, list | tuple):
+        raise TypeError("expected a list")
+    return items
+
+
+def _encode(text: Any, encoding: Any = None) -> Any:
+    return text.encode("latin1") if type(text) is str and encoding == "latin1" else NotImplemented
+
+
+def _getattr(owner: Any, name: Any) -> Any:
+    nested = isinstance(owner, Global) and type(name) is str and len(owner.name) < _KEY_NODES
+    return Global(owner.module, f"{owner.name}.{name}") if nested else NotImplemented
+
+
+_VALUES: Calls = {
+    Global("collections", "OrderedDict"): lambda items=(): OrderedDict(
+        (_key(key), value) for key, value in _sequence(items)
+    ),
+    Global("collections", "Counter"): lambda counts: Counter(dict(counts.items())),
+    Global("builtins", "set"): lambda items=(): set(map(_key, _sequence(items))),
+    Global("builtins", "frozenset"): lambda items=(): frozenset(map(_key, _sequence(items))),
+    Global("builtins", "bytes"): lambda *args: NotImplemented if args else b"",
+    Global("builtins", "bytearray"): lambda data=b"", *rest: (
+        bytearray(data) if type(data) is bytes and not rest else NotImplemented
+    ),
+    Global("builtins", "complex"): complex,
+    Global("builtins", "getattr"): _getattr,
+    Global("_codecs", "encode"): _encode,
+    Global("torch", "Size"): lambda sizes: Size(_sequence(sizes)),
+}
+
+
+def _no_persistent_ids(_: Any) -> Any:
+    raise ValueError("it has a persistent id")
+
+
+def loads(
+    data: bytes,
+    name: str,
+    *,
+    start: int = 0,
+    calls: Calls | None = None,
+    persistent: Callable[[Any], Any] = _no_persistent_ids,
+) -> tuple[Any, int]:
+    """The object pickled at `start` with protocol 2 to 5, and the offset at which it ends."""
+    if len(data) > limits.PICKLE_BYTES:
+        raise DamagedError(f"{name} holds a pickle of over {limits.PICKLE_BYTES} bytes.")
+    with parsing(name, "pickle"):
+        return _run(data, start, name, {**_VALUES, **(calls or {})}, persistent)
+
+
+def _run(
+    data: bytes, at: int, name: str, calls: Calls, persistent: Callable[[Any], Any]
+) -> tuple[Any, int]:
+    # One loop, with the commonest opcodes first: a large `.metadata` has many millions.
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[int, Any] = {}
+    push, pop = stack.append, stack.pop
+    end, protocol = len(data), 2
+
+    def marked() -> list[Any]:
+        mark = marks.pop()
+        items = stack[mark:]
+        del stack[mark:]
+        return items
+
+    try:
+        while True:
+            op = data[at]
+            at += 1
+            if op == 148:  # MEMOIZE
+                memo[len(memo)] = stack[-1]
+            elif op == 104:  # BINGET
+                at += 1
+                push(memo[data[at - 1]])
+            elif op == 106:  # LONG_BINGET
+                at += 4
+                push(memo[_UINT32(data, at - 4)[0]])
+            elif op == 75:  # BININT1
+                at += 1
+                push(data[at - 1])
+            elif op == 114:  # LONG_BINPUT
+                at += 4
+                memo[_UINT32(data, at - 4)[0]] = stack[-1]
+            elif op == 113:  # BINPUT
+                at += 1
+                memo[data[at - 1]] = stack[-1]
+            elif op == 40:  # MARK
+                marks.append(len(stack))
+            elif op in _CONSTANTS:
+                push(_CONSTANTS[op])
+            elif 133 <= op <= 135:  # TUPLE1 to TUPLE3
+                stack[132 - op :] = (tuple(stack[132 - op :]),)
+            elif op == 125:  # EMPTY_DICT
+                push({})
+            elif op == 117:  # SETITEMS
+                items = marked()
+                _set_items(stack[-1], items[::2], items[1::2])
+            elif op == 129:  # NEWOBJ
+                args = tuple(_sequence(pop()))
+                stack[-1] = Foreign(_maker(stack[-1]), args, True)
+            elif op == 98:  # BUILD
+                state = pop()
+                _build(stack[-1], state)
+            elif op == 82:  # REDUCE
+                args = tuple(_sequence(pop()))
+                decode = calls.get(maker := _maker(stack[-1]))
+                made = decode(*args) if decode else NotImplemented
+                stack[-1] = Foreign(maker, args) if made is NotImplemented else made
+            elif op in _NUMBERS:
+                at += _NUMBERS[op].size
+                push(_NUMBERS[op].unpack_from(data, at - _NUMBERS[op].size)[0])
+            elif op in _COUNTED:
+                width, decode = _COUNTED[op]
+                first = at + width
+                at = first + int.from_bytes(data[at:first], "little")
+                if at < end:
+                    push(decode(data[first:at]))
+            elif op == 116:  # TUPLE
+                push(tuple(marked()))
+            elif op == 81:  # BINPERSID
+                stack[-1] = persistent(stack[-1])
+            elif op == 93:  # EMPTY_LIST
+                push([])
+            elif op in (97, 101):  # APPEND, APPENDS
+                items = [pop()] if op == 97 else marked()
+                list.extend(stack[-1].items if type(stack[-1]) is Foreign else stack[-1], items)
+            elif op == 115:  # SETITEM
+                value, key = pop(), pop()
+                _set_items(stack[-1], [key], [value])
+            elif op == 99:  # GLOBAL
+                first, middle = at, data.find(b"\n", at)
+                at = data.find(b"\n", middle + 1) + 1 or end
+                if middle < 0 or at >= end:
+                    at = end
+                    continue
+                push(_global(_text(data[first:middle]), _text(data[middle + 1 : at - 1]), protocol))
+            elif op == 147:  # STACK_GLOBAL
+                attribute = pop()
+                stack[-1] = _global(stack[-1], attribute, protocol)
+            elif op == 149:  # FRAME
+                at += 8
+            elif op == 128:  # PROTO
+                at += 1
+                protocol = data[at - 1]
+            elif op == 46:  # STOP
+                return pop(), at
+            elif op == 143:  # EMPTY_SET
+                push(set())
+            elif op == 144:  # ADDITEMS
+                items = marked()
+                set.update(stack[-1], map(_key, items))
+            elif op == 145:  # FROZENSET
+                push(frozenset(map(_key, marked())))
+            elif op == 146:  # NEWOBJ_EX, as protocol 2 would spell it
+                stack[-3:] = [Global("copyreg", "__newobj_ex__")(*stack[-3:])]
+            elif op == 48:  # POP
+                pop()
+            elif op == 49:  # POP_MARK
+                marked()
+            else:
+                raise ValueError(f"opcode {op:#04x} at offset {at - 1} is not of protocol 2 to 5")
+    except (IndexError, struct.error):
+        if at >= end:
+            raise TruncatedPickleError(f"{name} is cut short: its pickle does not end.") from None
+        raise
+
+
+def _global(module: Any, name: Any, protocol: int) -> Global:
+    if type(module) is not str or type(name) is not str:
+        raise TypeError("a global's name is not text")
+    if protocol < 3:  # these spell some names as Python 2 did
+        module, name = NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))
+    return Global(module, name)
+
+
+def _maker(maker: Any) -> Any:
+    if not isinstance(maker, Global | Foreign):
+        raise TypeError("it calls something that is not callable")
+    return maker
+
+
+def _set_items(target: Any, keys: list[Any], values: list[Any]) -> None:
+    if type(target) is Foreign:
+        target.entries += zip(keys, values, strict=True)
+    elif isinstance(target, dict):
+        for key, value in zip(keys, values, strict=True):
+            target[_key(key) if isinstance(key, tuple) else key] = value
+    else:
+        raise TypeError("it sets an item of something that is not a dict")
+
+
+def _build(target: Any, state: Any) -> None:
+    if type(target) is Foreign:
+        target.state = state
+    elif type(target) is OrderedDict and not any(hasattr(OrderedDict, key) for key in state.keys()):  # noqa: SIM118
+        vars(target).update(state)
+    else:
+        raise TypeError(f"it sets attributes on a {type(target).__name__}")

@@ -1,0 +1,68 @@
+"""Plans: what a writer asks for, as plain data. The engine carries them out."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from attrs import field, frozen
+
+from ckptreg.state.notes import Comparison, Note
+from ckptreg.state.tensor import Tensor
+
+
+@frozen(eq=False)
+class Checksum:
+    """Four little-endian bytes: the CRC32 of `parts`, end to end.
+
+    A tensor among them must also be a segment of the plan, as the very same object.
+    """
+
+    parts: tuple[bytes | Tensor, ...]
+
+
+Segment = bytes | Tensor | Checksum
+"""A tensor stands for its row-major bytes. `Tensor.zeros` makes padding."""
+
+
+def size_of(segment: Segment) -> int:
+    if isinstance(segment, bytes):
+        return len(segment)
+    return 4 if isinstance(segment, Checksum) else segment.nbytes
+
+
+@frozen(eq=False)
+class PlannedFile:
+    name: str
+    """Its path inside the output folder."""
+    segments: Sequence[Segment] = field(repr=False)
+
+    @property
+    def size(self) -> int:
+        return sum(map(size_of, self.segments))
+
+
+@frozen(eq=False)
+class CallbackFile:
+    """A file that `write` makes at the path it is given, once all planned files lie beside it.
+
+    It is staged and published like the others, but its memory and speed are its own affair.
+    """
+
+    name: str
+    write: Callable[[Path], object]
+    size: int = 0
+    """An estimate, for the check of free space."""
+
+
+@frozen(eq=False)
+class Plan:
+    files: Sequence[PlannedFile | CallbackFile]
+    """In order of publication: the file that makes a checkpoint valid comes last."""
+    single_file: bool = False
+    """Whether the destination is the one file itself, and not a folder that holds it."""
+    replaces: str | None = None
+    """A regular expression for the relative paths that an older checkpoint of this kind, and of
+    this name, may have in the folder. Overwriting removes those and leaves all other files."""
+    shares_folder: bool = False
+    """Whether other checkpoints commonly lie in the folder, so that only a clash needs consent."""
+    notes: Sequence[Note] = ()
+    comparisons: Sequence[Comparison] = ()

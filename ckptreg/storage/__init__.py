@@ -1,0 +1,1 @@
+"""Finding and reading files, wherever they lie."""

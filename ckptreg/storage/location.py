@@ -1,0 +1,126 @@
+"""Locations: the paths that readers are given."""
+
+import json
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from attrs import evolve, field, frozen
+
+from ckptreg import limits
+from ckptreg.errors import DamagedError, OptionError, UnsupportedError
+from ckptreg.state.source import Source
+from ckptreg.storage.local import LocalStore
+from ckptreg.storage.store import Store
+
+T = TypeVar("T")
+R = TypeVar("R")
+PathLike = str | os.PathLike[str]
+
+_LITTER = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|.*\.(tmp|ckptreg-\w+)", re.I | re.S)
+
+
+@frozen(repr=False)
+class Location:
+    """A file or folder, which need not exist. Much like a read-only `pathlib.Path`."""
+
+    path: str
+    store: Store
+    opened: dict[str, Source] = field(factory=dict, eq=False)
+    """Every file opened through this location or one derived from it."""
+
+    @staticmethod
+    def of(path: "PathLike | Location") -> "Location":
+        if isinstance(path, Location):
+            return path
+        text = os.fspath(path)
+        if not text or "\0" in text:
+            raise OptionError(f"{text!r} is not a path.")
+        if "://" in text:
+            raise UnsupportedError(f"{text} is a URL. Only local paths can be read.")
+        return Location(os.path.expanduser(text).rstrip("/") or "/", LocalStore())
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        if self.name in (".", ".."):
+            return evolve(self, path=posixpath.join(self.path, ".."))
+        return evolve(self, path=posixpath.dirname(self.path) or ".")
+
+    def __truediv__(self, relative: str) -> "Location":
+        """A path inside this folder. Names come from metadata, so they may not lead out of it."""
+        if not stays_inside(relative):
+            raise DamagedError(f"{self} names a file outside itself: {relative!r:.200}.")
+        return evolve(self, path=posixpath.join(self.path, relative))
+
+    def exists(self) -> bool:
+        return self.store.kind(self.path) is not None
+
+    def is_dir(self) -> bool:
+        return self.store.kind(self.path) == "folder"
+
+    def is_file(self) -> bool:
+        return self.store.kind(self.path) == "file"
+
+    def children(self, pattern: str = ".*") -> list["Location"]:
+        """A folder's entries whose names match a regular expression, in any letter case.
+
+        They are sorted with numbers by value, and litter such as `.DS_Store` is left out.
+        Anything but a folder has none.
+        """
+        names = self.store.names(self.path) if self.is_dir() else []
+        wanted = re.compile(pattern, re.I | re.S)
+        kept = [name for name in names if wanted.fullmatch(name) and not _LITTER.fullmatch(name)]
+        return [self / name for name in sorted(kept, key=natural_order)]
+
+    def open(self) -> Source:
+        if self.path not in self.opened:
+            self.opened[self.path] = self.store.open(self.path)
+        return self.opened[self.path]
+
+    def read_text(self) -> str:
+        """UTF-8 or, with a byte order mark, UTF-16."""
+        source = self.open()
+        if source.size > limits.TEXT_BYTES:
+            raise DamagedError(f"{self} is too large for a text file: {source.size} bytes.")
+        data = source.read()
+        try:
+            return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise DamagedError(f"{self} is not text: {error}.") from error
+
+    def read_json(self) -> Any:
+        try:
+            return json.loads(self.read_text())
+        except (ValueError, RecursionError) as error:
+            raise DamagedError(f"{self} is not valid JSON: {error}.") from error
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Parse many files' headers: at once, where the store's latency makes that faster."""
+        if self.store.concurrency == 1:
+            return [function(item) for item in items]
+        with ThreadPoolExecutor(self.store.concurrency) as pool:
+            return list(pool.map(function, items))
+
+    def __repr__(self) -> str:
+        return self.path
+
+
+def stays_inside(relative: object) -> bool:
+    return (
+        isinstance(relative, str)
+        and "\0" not in relative
+        and not {"", ".."} & set(relative.split("/"))
+    )
+
+
+def natural_order(name: str) -> list[int | str]:
+    """A sort key by which `shard2` comes before `shard10`."""
+    parts = re.split(r"([0-9]+)", name)
+    return [*(int(part) if index % 2 else part for index, part in enumerate(parts)), -1, name]
