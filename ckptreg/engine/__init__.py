@@ -1,0 +1,1 @@
+"""The one place that moves tensor bytes: threads, memory, checksums and publication."""

@@ -1,0 +1,55 @@
+"""Writing files in a local folder, at any offset and from any thread."""
+
+import errno
+import os
+from pathlib import Path
+
+from attrs import frozen
+
+from ckptreg.storage.local import explained
+
+_WORTH_FLUSHING = 256 << 10
+
+
+@frozen
+class LocalOutput:
+    folder: Path
+    flush_early: bool
+    """Start each block on its way to the disk at once, so that the final sync has little to do."""
+
+    def create(self, name: str, size: int) -> None:
+        """Reserve the file's space: writes are faster, and a full disk shows at the start."""
+        path = self.folder / name
+        with explained("create", path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                file.truncate(size)
+                try:
+                    if size and hasattr(os, "posix_fallocate"):
+                        os.posix_fallocate(file.fileno(), 0, size)
+                except OSError as error:
+                    if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                        raise
+
+    def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
+        path = f"{self.folder}/{name}"
+        with explained("write", path):
+            descriptor = os.open(path, os.O_WRONLY)
+            try:
+                done = 0
+                while done < len(data):
+                    done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
+                if self.flush_early and done >= _WORTH_FLUSHING and hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(descriptor, offset, done, os.POSIX_FADV_DONTNEED)
+            finally:
+                os.close(descriptor)
+
+
+def sync(path: Path) -> None:
+    """Make a file's data, or a folder's entries, survive a loss of power."""
+    with explained("sync", path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

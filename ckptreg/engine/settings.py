@@ -1,0 +1,45 @@
+"""How a run may use the machine."""
+
+import os
+from collections.abc import Callable
+
+from attrs import field, frozen
+
+from ckptreg.errors import OptionError
+from ckptreg.sizes import parse_size
+
+Progress = Callable[[int, int], object]
+"""Called with the bytes done and the bytes to do."""
+
+DEFAULT_MEMORY = "256M"
+_LARGEST_BLOCK = 4 << 20  # larger ones are no faster, and fall out of the processor's cache
+_SMALLEST_BLOCK = 4 << 10
+# A worker holds a block, a piece of it on its way out, and one for each nested lazy operation.
+_BLOCKS_PER_WORKER = 8
+_MOST_DEFAULT_JOBS = 8
+
+
+@frozen(kw_only=True)
+class Settings:
+    max_memory: int = field(default=parse_size(DEFAULT_MEMORY), converter=parse_size)
+    jobs: int | None = None
+    overwrite: bool = False
+    fsync: bool = True
+    strict: bool = False
+    progress: Progress | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.jobs is not None and self.jobs < 1:
+            raise OptionError(f"jobs must be at least 1, not {self.jobs}.")
+        if self.max_memory < (least := _SMALLEST_BLOCK * _BLOCKS_PER_WORKER):
+            raise OptionError(f"max_memory must be at least {least >> 10}K, not {self.max_memory}.")
+
+    @property
+    def workers(self) -> int:
+        wanted = self.jobs or max(2, min(os.cpu_count() or 1, _MOST_DEFAULT_JOBS))
+        return min(wanted, self.max_memory // (_SMALLEST_BLOCK * _BLOCKS_PER_WORKER))
+
+    @property
+    def block_bytes(self) -> int:
+        share = self.max_memory // (self.workers * _BLOCKS_PER_WORKER)
+        return min(_LARGEST_BLOCK, share - share % _SMALLEST_BLOCK)
