@@ -1,0 +1,27 @@
+"""Convert training checkpoints between formats and parallel layouts, bit for bit."""
+
+from ckptreg.api.catalog import formats, register
+from ckptreg.api.reading import read
+from ckptreg.api.report import Report
+from ckptreg.api.writing import convert, write
+from ckptreg.errors import CkptregError
+from ckptreg.hookspecs import hookimpl
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.layout import Layout
+from ckptreg.state.optimizer import Optimizer
+from ckptreg.state.tensor import Tensor
+
+__all__ = [
+    "Checkpoint",
+    "CkptregError",
+    "Layout",
+    "Optimizer",
+    "Report",
+    "Tensor",
+    "convert",
+    "formats",
+    "hookimpl",
+    "read",
+    "register",
+    "write",
+]

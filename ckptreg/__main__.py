@@ -1,0 +1,5 @@
+import sys
+
+from ckptreg.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,19 @@
+"""Naming the plugin when its code fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ckptreg.errors import CkptregError, PluginError
+
+
+@contextmanager
+def blaming(plugin: object, action: str) -> Iterator[None]:
+    """Refusals pass, with a note of who made them. Any other error becomes a `PluginError`."""
+    try:
+        yield
+    except CkptregError as error:
+        error.add_note(f"While {plugin} tried to {action}.")
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error!s:.300}"
+        raise PluginError(f"{plugin} failed to {action} ({cause}).") from error

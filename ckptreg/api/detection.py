@@ -1,0 +1,58 @@
+"""Telling which format a path holds."""
+
+from ckptreg.api.blame import blaming
+from ckptreg.containers.faults import refuse_impostor
+from ckptreg.contract import Match, Reader
+from ckptreg.errors import CkptregError, NotFoundError, OptionError, PluginError, some
+from ckptreg.registry import Offer, registry
+from ckptreg.state.notes import Note
+from ckptreg.storage.location import Location
+
+_FOLDERS_SEARCHED = 200
+
+
+def detect(location: Location) -> tuple[Offer[Reader], Match, list[Note]]:
+    """The reader that is surest of `location`, its reason, and notes on readers that failed."""
+    matches, failures = _ask_readers(location)
+    if not matches:
+        raise failures[0] if failures else _unrecognised(location)
+    surest = max(match.confidence for _, match in matches)
+    best = [(offer, match) for offer, match in matches if match.confidence == surest]
+    if len(best) > 1:
+        candidates = "; or ".join(f"{offer}, as {match.reason}" for offer, match in best)
+        raise OptionError(f"{location} could be {candidates}. Choose with --from.")
+    notes = [Note("info", str(error)) for error in failures if isinstance(error, PluginError)]
+    return *best[0], notes
+
+
+def _ask_readers(
+    location: Location,
+) -> tuple[list[tuple[Offer[Reader], Match]], list[CkptregError]]:
+    matches, failures = [], []
+    for offer in registry().readers:
+        try:
+            with blaming(offer, f"recognise {location}"):
+                # A location of its own: what a reader only glances at is not part of the source.
+                if match := offer.item.detect(Location(location.path, location.store)):
+                    matches.append((offer, Match(match.confidence, match.reason)))
+        except CkptregError as error:
+            failures.append(error)
+    return matches, failures
+
+
+def _unrecognised(location: Location) -> CkptregError:
+    if not location.exists():
+        return NotFoundError(f"{location} does not exist.")
+    if location.is_file():
+        refuse_impostor(location.open())
+    inside = [c.name for c in location.children()[:_FOLDERS_SEARCHED] if _ask_readers(c)[0]]
+    if inside:
+        return OptionError(
+            f"{location} is not itself a checkpoint. Give one of: {some(inside, 20)}."
+        )
+    known = ", ".join(sorted({offer.item.name for offer in registry().readers}))
+    broken = some(plugin.plugin for plugin in registry().broken)
+    return OptionError(
+        f"{location} is not a checkpoint in any known format ({known})."
+        + (f" These plugins are broken: {broken}; see `ckptreg formats`." if broken else "")
+    )

@@ -1,0 +1,43 @@
+"""Choosing the layout of the output, and gathering the rules for it."""
+
+from collections.abc import Mapping
+
+from attrs import evolve
+
+from ckptreg.api.blame import blaming
+from ckptreg.contract import Writer
+from ckptreg.errors import OptionError, some
+from ckptreg.registry import registry
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.layout import Layout, Rule
+
+LayoutLike = Layout | Mapping[str, int] | str
+
+
+def target_layout(
+    checkpoint: Checkpoint, writer: Writer, asked: Layout, rules: tuple[Rule, ...]
+) -> Layout:
+    """`asked`, ruled by its own rules, then `rules`, then the source's, then the architecture's."""
+    axes = writer.abilities.axes
+    if axes is not None and (
+        unfit := [a for a, n in asked.axes.items() if n > 1 and a not in axes]
+    ):
+        able = f"Its axes are {some(sorted(axes))}." if axes else "It holds whole tensors."
+        raise OptionError(f"{writer.name} cannot be split over {some(unfit)}. {able}")
+    source = checkpoint.layout or Layout()
+    layout = asked.with_rules(rules).with_rules(source.rules)
+    if layout.world_size > 1:
+        layout = layout.with_rules(architecture_rules(checkpoint))
+    return evolve(layout, mesh_names={**source.mesh_names, **asked.mesh_names})
+
+
+def architecture_rules(checkpoint: Checkpoint) -> tuple[Rule, ...]:
+    """The split rules of the one architecture that knows the model's names, if there is one."""
+    found = {}
+    for offer in registry().architectures:
+        with blaming(offer, "recognise the model"):
+            if convention := offer.item.convention(checkpoint):
+                found[str(offer)] = tuple(offer.item.split_rules(checkpoint, convention))
+    if len(found) > 1:
+        raise OptionError(f"The model's names are claimed by both {' and '.join(found)}.")
+    return next(iter(found.values()), ())

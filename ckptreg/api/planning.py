@@ -1,0 +1,105 @@
+"""From a checkpoint and a writer to the whole plan of the output."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import evolve, frozen
+
+from ckptreg.api import sidecar
+from ckptreg.api.agreement import replica_comparisons
+from ckptreg.api.blame import blaming
+from ckptreg.api.fitting import fitted
+from ckptreg.api.layouts import LayoutLike, target_layout
+from ckptreg.contract import Target, Writer
+from ckptreg.errors import some
+from ckptreg.options import make_options
+from ckptreg.plan import Plan, PlannedFile
+from ckptreg.registry import Offer
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.layout import Layout, Rule
+from ckptreg.state.notes import Note
+from ckptreg.state.tensor import Tensor
+from ckptreg.storage.location import Location, stays_inside
+
+
+@frozen
+class Planned:
+    checkpoint: Checkpoint
+    """What the output will hold."""
+    layout: Layout
+    plan: Plan
+    """With side files, and with every note and comparison."""
+
+
+def plan_output(
+    checkpoint: Checkpoint,
+    offer: Offer[Writer],
+    dst: str,
+    options: Mapping[str, Any],
+    layout: LayoutLike | None,
+    rules: tuple[Rule, ...],
+) -> Planned:
+    writer, location = offer.item, Location.of(dst)
+    same_format = checkpoint.origin is not None and checkpoint.origin.format == writer.name
+    keeps_layout = same_format and layout is None
+    own = checkpoint.layout if keeps_layout else None
+    asked = Layout(own.axes) if own else Layout() if layout is None else Layout.parse(layout)
+    target = Target(
+        name=location.name,
+        is_folder=dst.endswith(("/", os.sep)) or location.is_dir(),
+        options=make_options(writer.Options, options, f"{writer.name} writer"),
+        layout=target_layout(checkpoint, writer, asked, rules),
+        same_format=same_format,
+        keeps_layout=keeps_layout,
+    )
+    checkpoint = fitted(checkpoint, writer, asked.world_size)
+    with blaming(offer, f"plan {dst}"):
+        plan = writer.plan(checkpoint, target)
+        _check(plan)
+    plan = _with_side_files(plan, checkpoint, writer, target.layout)
+    plan = evolve(
+        plan,
+        notes=(*checkpoint.notes, *plan.notes),
+        comparisons=(*checkpoint.comparisons, *plan.comparisons, *replica_comparisons(checkpoint)),
+    )
+    return Planned(checkpoint, target.layout, plan)
+
+
+def _check(plan: Plan) -> None:
+    names = [file.name for file in plan.files]
+    if not names or len(set(names)) != len(names) or (plan.single_file and len(names) > 1):
+        raise ValueError(f"its plan has the files [{some(names)}]")
+    if outside := [name for name in names if not stays_inside(name)]:
+        raise ValueError(f"it would write outside the destination: {some(outside)}")
+
+
+def _with_side_files(plan: Plan, checkpoint: Checkpoint, writer: Writer, layout: Layout) -> Plan:
+    """Add the files that travel with a checkpoint, but none that the writer makes anew."""
+    made = {file.name for file in plan.files}
+    side_files = {name: file for name, file in checkpoint.side_files.items() if name not in made}
+    aliases = {} if writer.abilities.ties else checkpoint.aliases
+    notes = []
+    if plan.single_file or plan.shares_folder:
+        files = []
+        if aliases:
+            notes.append(
+                Note("info", f"{writer.name} does not record the ties of {some(aliases)}.")
+            )
+    else:
+        rules = tuple(dict.fromkeys(layout.rules)) if layout.model_axes else ()
+        files = sidecar.Sidecar(writer.name, aliases, rules).files()
+        own = re.escape(sidecar.NAME)
+        plan = evolve(plan, replaces=f"{own}|{plan.replaces}" if plan.replaces else own)
+
+    def fits(name: str) -> bool:
+        taken = plan.replaces and re.fullmatch(plan.replaces, name, re.I)
+        return stays_inside(name) and not plan.single_file and not taken
+
+    for name in filter(fits, side_files):
+        data = Tensor.from_source(side_files[name], "uint8", (side_files[name].size,))
+        files.append(PlannedFile(name, [data]))
+    if left := [name for name in side_files if not fits(name)]:
+        notes.append(Note("dropped", f"The output has no place for the files {some(left, 10)}."))
+    return evolve(plan, files=(*files, *plan.files), notes=(*plan.notes, *notes))

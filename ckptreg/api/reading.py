@@ -1,0 +1,79 @@
+"""Opening a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from ckptreg.api.blame import blaming
+from ckptreg.api.detection import detect
+from ckptreg.api.sidecar import Sidecar
+from ckptreg.errors import OptionError
+from ckptreg.options import make_options
+from ckptreg.registry import registry
+from ckptreg.state.checkpoint import Checkpoint, Origin
+from ckptreg.state.layout import Layout, Rule
+from ckptreg.state.notes import Note
+from ckptreg.state.tensor import Tensor
+from ckptreg.storage.location import Location, PathLike
+
+Readable = PathLike | Checkpoint
+
+
+def read(path: Readable, fmt: str | None = None, **options: Any) -> Checkpoint:
+    """Open a checkpoint, reading only its metadata. With no `fmt`, the format is detected.
+
+    `options` are the reader's; `ckptreg formats FMT` lists them.
+    """
+    return open_checkpoint(path, fmt, options)
+
+
+def open_checkpoint(
+    path: Readable | Location,
+    fmt: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    rules: tuple[Rule, ...] = (),
+) -> Checkpoint:
+    """`read`, with split rules for a reader that has a `rules` option and was not given it."""
+    if isinstance(path, Checkpoint):
+        if fmt or options:
+            raise OptionError("A Checkpoint has been read already: it takes no format or options.")
+        return path
+    location = Location.of(path)
+    notes: list[Note] = []
+    if fmt is None:
+        offer, match, notes = detect(location)
+        reason = match.reason
+    else:
+        offer, reason = registry().reader(fmt), "it was named"
+    reader = offer.item
+
+    sidecar = Sidecar.load(location, reader.name)
+    given = dict(options or {})
+    if "rules" in attrs.fields_dict(reader.Options) and (rules or sidecar.rules):
+        given.setdefault("rules", rules or sidecar.rules)
+    parsed = make_options(reader.Options, given, f"{reader.name} reader")
+    with blaming(offer, f"read {location}"):
+        checkpoint = reader.read(location, parsed)
+        _check(checkpoint)
+    if sidecar.rules:
+        layout = (checkpoint.layout or Layout()).with_rules(sidecar.rules)
+        checkpoint = attrs.evolve(checkpoint, layout=layout)
+    return attrs.evolve(
+        sidecar.applied_to(checkpoint),
+        notes=(*notes, *checkpoint.notes),
+        origin=Origin(location.path, reader.name, reason, dict(location.opened)),
+    )
+
+
+def _check(checkpoint: Checkpoint) -> None:
+    if not isinstance(checkpoint, Checkpoint):
+        raise TypeError(f"it returned a {type(checkpoint).__name__}, not a Checkpoint")
+    for name, tensor in checkpoint.model.items():
+        if not isinstance(name, str) or not isinstance(tensor, Tensor):
+            raise TypeError(f"its model has {name!r}, which is not a named lazy Tensor")
+    for alias, name in checkpoint.aliases.items():
+        if alias not in checkpoint.model or name not in checkpoint.model:
+            raise ValueError(f"it ties {alias} to {name}, and its model lacks one of them")
+    for _ in checkpoint.tensors():
+        pass  # the walk enforces the limits on depth and size, for all that recurses later

@@ -1,0 +1,77 @@
+"""`ckptreg convert`."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import ckptreg
+from ckptreg.cli import flags, terminal
+from ckptreg.engine.settings import DEFAULT_MEMORY
+from ckptreg.sizes import format_size
+
+
+def convert(
+    src: Annotated[str, Parameter(help="The checkpoint to read. It is never changed.")],
+    dst: Annotated[str, Parameter(help="The file or folder to write.")],
+    /,
+    *,
+    src_fmt: flags.From = None,
+    to: Annotated[
+        str | None, Parameter(help="The format to write. By default, the source's.")
+    ] = None,
+    layout: Annotated[
+        str | None, Parameter(help="The ranks to write for, such as dp=8,tp=2.")
+    ] = None,
+    rules: flags.Rules = None,
+    read_options: flags.ReadOptions = None,
+    write_options: Annotated[
+        list[str] | None,
+        Parameter(name=["-w", "--write-option"], help="KEY=VALUE for the writer. May be repeated."),
+    ] = None,
+    strict: Annotated[bool, Parameter(help="Refuse if there would be any warning.")] = False,
+    dry_run: Annotated[bool, Parameter(help="Plan and check, but write nothing.")] = False,
+    overwrite: Annotated[bool, Parameter(help="Replace a checkpoint that is at DST.")] = False,
+    no_fsync: Annotated[
+        bool, Parameter(help="Do not wait for the data to reach the disk.")
+    ] = False,
+    max_memory: flags.MaxMemory = DEFAULT_MEMORY,
+    jobs: flags.Jobs = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Convert a checkpoint to another format or layout."""
+    with terminal.progress_bar() as progress:
+        report = ckptreg.convert(
+            src,
+            dst,
+            src_fmt,
+            to,
+            layout=layout,
+            rules=rules or (),
+            src_options=flags.pairs("-r", read_options),
+            dst_options=flags.pairs("-w", write_options),
+            strict=strict,
+            dry_run=dry_run,
+            overwrite=overwrite,
+            fsync=not no_fsync,
+            max_memory=max_memory,
+            jobs=jobs,
+            progress=progress,
+        )
+    terminal.say_notes(report.notes)
+    if as_json:
+        terminal.say_json(report.to_dict())
+    else:
+        _say_report(report)
+
+
+def _say_report(report: ckptreg.Report) -> None:
+    files = f"{len(report.files)} file{'s' * (len(report.files) > 1)}"
+    layout = f", {ckptreg.Layout(report.layout)}" if report.layout else ""
+    terminal.say(
+        f"{'Would write' if report.dry_run else 'Wrote'} {report.dst} ({report.dst_fmt}{layout}) "
+        f"from {report.src} ({report.src_fmt}): {report.tensors} tensors, "
+        f"{format_size(report.nbytes)} in {files}"
+        + ("." if report.dry_run else f", {report.seconds:.2f} s.")
+    )
+    if report.dry_run:
+        terminal.say_table([(name, format_size(size)) for name, size in report.files.items()], 2)

@@ -1,0 +1,134 @@
+"""`ckptreg inspect`."""
+
+from collections import Counter
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from ckptreg.api.reading import open_checkpoint
+from ckptreg.cli import flags, terminal
+from ckptreg.containers.rules import load_rules
+from ckptreg.errors import some
+from ckptreg.sizes import format_size
+from ckptreg.state import trees
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.layout import Layout
+from ckptreg.state.optimizer import Optimizer
+from ckptreg.state.tensor import Tensor
+
+
+def inspect(
+    path: Annotated[str, Parameter(help="The checkpoint.")],
+    /,
+    *,
+    src_fmt: flags.From = None,
+    read_options: flags.ReadOptions = None,
+    rules: flags.Rules = None,
+    tensors: Annotated[bool, Parameter(help="List every tensor.")] = False,
+    shards: Annotated[bool, Parameter(help="List every tensor with its shards.")] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Say what a checkpoint holds, from its headers alone."""
+    options = flags.pairs("-r", read_options)
+    checkpoint = open_checkpoint(path, src_fmt, options, load_rules(rules or ()))
+    summary = _summary(checkpoint)
+    if tensors or shards:
+        summary["tensors"] = {k: _tensor(tensor, shards) for k, tensor in checkpoint.tensors()}
+    terminal.say_notes(note for note in checkpoint.notes if not note.unless_format)
+    if as_json:
+        terminal.say_json(summary)
+    else:
+        _say_summary(summary)
+
+
+def _summary(checkpoint: Checkpoint) -> dict[str, Any]:
+    assert checkpoint.origin
+    sizes: Counter[str] = Counter()
+    for _, tensor in checkpoint.tensors():
+        sizes[tensor.dtype.name] += tensor.nbytes
+    untied = [tensor for name, tensor in checkpoint.model.items() if name not in checkpoint.aliases]
+    return {
+        "path": checkpoint.origin.path,
+        "format": checkpoint.origin.format,
+        "reason": checkpoint.origin.reason,
+        "layout": dict(checkpoint.layout.axes) if checkpoint.layout else {},
+        "model": {
+            "key": trees.dotted(checkpoint.envelope.model_path or ()),
+            "tensors": len(checkpoint.model),
+            "elements": sum(tensor.numel for tensor in untied),
+            "aliases": dict(checkpoint.aliases),
+        },
+        "bytes_by_dtype": dict(sizes.most_common()),
+        "optimizer": checkpoint.optimizer and _optimizer(checkpoint.optimizer),
+        "extra": {key: _brief(value) for key, value in checkpoint.extra.items()},
+        "rank_state": list(checkpoint.rank_state[0]) if checkpoint.rank_state else [],
+        "foreign": trees.foreign_names(checkpoint.parts()),
+        "side_files": list(checkpoint.side_files),
+    }
+
+
+def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
+    steps = (slots["step"] for slots in optimizer.state.values() if "step" in slots)
+    step = _brief(next(steps, None))
+    return {
+        "keys": "positions" if optimizer.is_positional else "names",
+        "parameters": len(optimizer.keys),
+        "groups": len(optimizer.param_groups),
+        "slots": list(dict.fromkeys(slot for slots in optimizer.state.values() for slot in slots)),
+        "step": int(step) if isinstance(step, float) and step.is_integer() else step,
+    }
+
+
+def _brief(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.item() if value.numel == 1 and value.dtype.kind != "opaque" else repr(value)
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        return f"{type(value).__name__} of {len(value)}"
+    if isinstance(value, int) and value.bit_length() > 256:
+        return f"an integer of {value.bit_length()} bits"
+    return value if isinstance(value, int | float | None) else f"{value!s:.60}"
+
+
+def _tensor(tensor: Tensor, with_shards: bool) -> dict[str, Any]:
+    described: dict[str, Any] = {"dtype": tensor.dtype.name, "shape": list(tensor.shape)}
+    if with_shards:
+        described["shards"] = [
+            {"rank": shard.rank, "offsets": list(shard.box.offsets), "sizes": list(shard.box.sizes)}
+            for shard in tensor.shards
+        ]
+    return described
+
+
+def _say_summary(summary: dict[str, Any]) -> None:
+    model, optimizer = summary["model"], summary["optimizer"]
+    place = f", under {model['key']!r}" if model["key"] else ""
+    rows = {
+        "format": f"{summary['format']}, because {summary['reason']}",
+        "layout": Layout(summary["layout"]),
+        "model": f"{model['tensors']} tensors, {model['elements']:,} elements{place}",
+        "ties": some(f"{alias} = {name}" for alias, name in model["aliases"].items()),
+        "sizes": ", ".join(f"{k} {format_size(n)}" for k, n in summary["bytes_by_dtype"].items()),
+        "optimizer": "none",
+        "slots": optimizer and some(optimizer["slots"], 10),
+        "step": optimizer and optimizer["step"],
+        "extra": some((f"{key} = {value}" for key, value in summary["extra"].items()), 12),
+        "per rank": some(summary["rank_state"], 12),
+        "foreign": some(summary["foreign"], 12),
+        "side files": some(summary["side_files"], 12),
+    }
+    if optimizer:
+        rows["optimizer"] = "{parameters} parameters in {groups} group(s), by {keys}".format(
+            **optimizer
+        )
+    terminal.say_table(row for row in rows.items() if row[1] not in ("", None))
+
+    listed: list[tuple[object, ...]] = []
+    for label, tensor in summary.get("tensors", {}).items():
+        listed.append((label, tensor["dtype"], tuple(tensor["shape"])))
+        listed += [
+            (f"  rank {shard['rank']}", f"at {tuple(shard['offsets'])}", tuple(shard["sizes"]))
+            for shard in tensor.get("shards", ())
+        ]
+    if listed:
+        terminal.say()
+        terminal.say_table(listed)

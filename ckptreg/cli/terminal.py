@@ -1,0 +1,68 @@
+"""What commands print. Results go to stdout; progress, notes and errors go to stderr."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ckptreg.engine.settings import Progress
+from ckptreg.state.notes import Note
+
+
+def printable(text: object) -> str:
+    """Text with its control characters spelled out, so that a name cannot act on a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def say(text: object = "") -> None:
+    print(printable(text))
+
+
+def complain(kind: str, text: object) -> None:
+    print(f"{kind}: {printable(text)}", file=sys.stderr)
+
+
+def say_notes(notes: Iterable[Note]) -> None:
+    for note in notes:
+        complain("note" if note.kind == "info" else "warning", note.message)
+
+
+def say_table(rows: Iterable[Sequence[object]], indent: int = 0) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(" " * indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def say_json(result: Any) -> None:
+    print(json.dumps(_strict_json(result), indent=2, default=str))
+
+
+def _strict_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become text."""
+    if isinstance(value, dict):
+        return {str(key): _strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict_json(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress | None]:
+    """A bar with rate and time left, if stderr is a terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

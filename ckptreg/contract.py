@@ -1,0 +1,89 @@
+"""What a plugin provides: readers that describe, and writers that plan."""
+
+from abc import ABC, abstractmethod
+from enum import IntEnum
+from typing import Any, ClassVar
+
+from attrs import frozen
+
+from ckptreg.options import NoOptions
+from ckptreg.plan import Plan
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.layout import Layout
+from ckptreg.storage.location import Location
+
+API_VERSION = 1
+"""Goes up when the contract gains something. A plugin's `CKPTREG_API` is the least it needs."""
+
+
+class Confidence(IntEnum):
+    CONTAINER = 10
+    """The files are of a container that this format uses, as others may."""
+    FORMAT = 20
+    """Names or headers are this format's own."""
+    DIALECT = 30
+    """They are those of this particular kind of another format."""
+
+
+@frozen
+class Match:
+    confidence: Confidence
+    reason: str
+
+
+class Reader(ABC):
+    name: ClassVar[str]
+    Options: ClassVar[type[Any]] = NoOptions
+
+    @abstractmethod
+    def detect(self, location: Location) -> Match | None:
+        """Judge from names and first bytes. The location need not exist: it may be a prefix."""
+
+    @abstractmethod
+    def read(self, location: Location, options: Any) -> Checkpoint:
+        """Parse headers and say where the bytes lie. Read no tensor, unless it is tiny."""
+
+
+@frozen(kw_only=True)
+class Abilities:
+    """What a format can hold. The core drops or refuses the rest before the writer sees it."""
+
+    optimizer: bool = False
+    extra: bool = False
+    rank_state: bool = False
+    """Without it, but with `extra`, rank 0's state is added to the extra state."""
+    ties: bool = False
+    """Without it, a tied weight is written under each name and `ckptreg.json` records the tie."""
+    dtypes: frozenset[str] | None = None
+    """None is all of them."""
+    axes: frozenset[str] | None = frozenset()
+    """The layout axes that may be larger than 1. None is any."""
+
+
+@frozen(kw_only=True)
+class Target:
+    """What a writer is asked to make."""
+
+    name: str
+    """The last part of the destination's path."""
+    is_folder: bool
+    """Whether the destination is a folder already, or was given with a trailing slash."""
+    options: Any
+    layout: Layout
+    """With all the split rules that are known: the user's, the source's and the architecture's."""
+    same_format: bool
+    """Whether the checkpoint was read from this format."""
+    keeps_layout: bool
+    """Whether the layout is the source's, because the format is the same and none was asked for."""
+
+
+class Writer(ABC):
+    name: ClassVar[str]
+    Options: ClassVar[type[Any]] = NoOptions
+    abilities: ClassVar[Abilities] = Abilities()
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    """File name endings that mean this format."""
+
+    @abstractmethod
+    def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
+        """Say which files to make from which bytes. Write nothing. Side files are added for you."""

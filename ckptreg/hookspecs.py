@@ -1,0 +1,26 @@
+"""The hooks. Each hands over objects and none is `firstresult`: install order decides nothing."""
+
+from collections.abc import Iterable
+
+import pluggy
+
+from ckptreg.architecture import Architecture
+from ckptreg.contract import Reader, Writer
+
+hookspec = pluggy.HookspecMarker("ckptreg")
+hookimpl = pluggy.HookimplMarker("ckptreg")
+
+
+@hookspec
+def ckptreg_readers() -> Iterable[Reader]:  # type: ignore[empty-body]
+    """The formats that this plugin reads."""
+
+
+@hookspec
+def ckptreg_writers() -> Iterable[Writer]:  # type: ignore[empty-body]
+    """The formats that this plugin writes."""
+
+
+@hookspec
+def ckptreg_architectures() -> Iterable[Architecture]:  # type: ignore[empty-body]
+    """The model families that this plugin knows."""

@@ -1,0 +1,137 @@
+"""The installed plugins, and the formats and architectures that they offer."""
+
+import functools
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any, Generic, TypeVar
+
+import attrs
+import pluggy
+
+from ckptreg import hookspecs
+from ckptreg.architecture import Architecture
+from ckptreg.contract import API_VERSION, Reader, Writer
+from ckptreg.errors import OptionError, PluginError, nearest
+
+T = TypeVar("T", Reader, Writer, Architecture)
+
+
+@attrs.frozen
+class Offer(Generic[T]):
+    """A reader, writer or architecture, and who provides it."""
+
+    item: T
+    plugin: str
+    distribution: str
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.distribution}:{self.item.name}"
+
+    def __str__(self) -> str:
+        return f"{self.item.name!r} (plugin {self.plugin} of {self.distribution})"
+
+
+@attrs.frozen
+class BrokenPlugin:
+    plugin: str
+    distribution: str
+    error: str
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._manager = pluggy.PluginManager("ckptreg")
+        self._manager.add_hookspecs(hookspecs)
+        self.readers: list[Offer[Reader]] = []
+        self.writers: list[Offer[Writer]] = []
+        self.architectures: list[Offer[Architecture]] = []
+        self.broken: list[BrokenPlugin] = []
+
+    def load_installed(self) -> None:
+        # pluggy's own loader stops at a plugin that fails, and skips a repeated name in silence.
+        for point in sorted(metadata.entry_points(group="ckptreg"), key=lambda point: point.value):
+            distribution = point.dist.name if point.dist else point.module
+            try:
+                self.add(point.load(), point.name, distribution)
+            except (Exception, SystemExit) as error:
+                self.broken.append(BrokenPlugin(point.name, distribution, _describe(error)))
+
+    def add(self, plugin: object, name: str, distribution: str) -> Callable[[], None]:
+        """Register all of a plugin or, if any part is faulty, none. Returns what undoes it."""
+        if (needed := getattr(plugin, "CKPTREG_API", API_VERSION)) > API_VERSION:
+            raise PluginError(
+                f"Plugin {name} needs plugin API {needed}; this ckptreg has {API_VERSION}."
+            )
+        if self._manager.is_registered(plugin):
+            raise PluginError(f"Plugin {name} is registered already.")
+        tables: dict[str, tuple[type, list[Any]]] = {
+            "ckptreg_readers": (Reader, self.readers),
+            "ckptreg_writers": (Writer, self.writers),
+            "ckptreg_architectures": (Architecture, self.architectures),
+        }
+        added: list[tuple[list[Any], Any]] = []
+
+        def remove() -> None:
+            while added:
+                table, offer = added.pop()
+                table.remove(offer)
+            if self._manager.is_registered(plugin):
+                self._manager.unregister(plugin)
+
+        try:
+            others = self._manager.get_plugins()
+            self._manager.register(plugin, f"{distribution}:{name}:{id(plugin)}")
+            self._manager.check_pending()
+            for hook, (kind, table) in tables.items():
+                for items in self._manager.subset_hook_caller(hook, others)():
+                    for item in items:
+                        table.append(Offer(_checked(item, kind), name, distribution))
+                        added.append((table, table[-1]))
+            if not self._manager.get_hookcallers(plugin):
+                raise TypeError("it has no hook marked with @hookimpl")
+        except Exception as error:
+            remove()
+            raise PluginError(f"Plugin {name} is faulty: {_describe(error)}") from error
+        return remove
+
+    def reader(self, name: str) -> Offer[Reader]:
+        return self._find(self.readers, name, "read")
+
+    def writer(self, name: str) -> Offer[Writer]:
+        return self._find(self.writers, name, "write")
+
+    def _find(self, offers: list[Offer[T]], name: str, verb: str) -> Offer[T]:
+        found = [offer for offer in offers if name in (offer.item.name, offer.full_name)]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            choices = " or ".join(offer.full_name for offer in found)
+            raise PluginError(f"Several plugins {verb} a format called {name!r}. Say {choices}.")
+        for broken in self.broken:
+            if broken.plugin == name.rpartition(":")[2]:
+                raise PluginError(f"Plugin {name} of {broken.distribution}: {broken.error}")
+        known = {offer.item.name for offer in offers}
+        raise OptionError(f"No plugin can {verb} a format called {name!r}. {nearest(name, known)}")
+
+
+def _checked(item: Any, kind: type) -> Any:
+    if not isinstance(item, kind):
+        raise TypeError(f"{item!r} is not an instance of {kind.__name__}")
+    if not isinstance(getattr(item, "name", None), str):
+        raise TypeError(f"{type(item).__name__} has no name")
+    if kind is not Architecture and not attrs.has(type(item).Options):  # type: ignore[attr-defined]
+        raise TypeError(f"{type(item).__name__}.Options is not an attrs class")
+    return item
+
+
+def _describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {error}"
+
+
+@functools.cache
+def registry() -> Registry:
+    """This process's registry. Plugins are imported on first use."""
+    installed = Registry()
+    installed.load_installed()
+    return installed

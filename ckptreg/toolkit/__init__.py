@@ -1,0 +1,127 @@
+"""All that a plugin may import. docs/toolkit.md describes each name."""
+
+from ckptreg.architecture import Architecture
+from ckptreg.containers.dcp import DCP_FILES, DcpContents, load_dcp, plan_dcp
+from ckptreg.containers.faults import parsing
+from ckptreg.containers.rules import load_rules
+from ckptreg.containers.safetensors import (
+    SAFETENSORS_DTYPES,
+    is_safetensors,
+    load_safetensors,
+    plan_safetensors,
+)
+from ckptreg.containers.torch_pickle import subclass_of
+from ckptreg.containers.torch_save import is_torch_save, load_torch_save, plan_torch_save
+from ckptreg.containers.zip import ZipArchive, plan_zip
+from ckptreg.contract import Abilities, Confidence, Match, Reader, Target, Writer
+from ckptreg.errors import DamagedError, NotFoundError, OptionError, UnsupportedError, some
+from ckptreg.hookspecs import hookimpl
+from ckptreg.options import option
+from ckptreg.plan import CallbackFile, Checksum, Plan, PlannedFile, Segment
+from ckptreg.sizes import parse_size
+from ckptreg.state import trees
+from ckptreg.state.box import Box, chunk
+from ckptreg.state.checkpoint import Checkpoint, Envelope
+from ckptreg.state.dtypes import DType, as_dtype
+from ckptreg.state.foreign import Foreign, Global, Size
+from ckptreg.state.layout import Layout, Rule, Split
+from ckptreg.state.notes import Comparison, Note
+from ckptreg.state.optimizer import Optimizer
+from ckptreg.state.source import Memory, Source
+from ckptreg.state.tensor import Shard, Tensor
+from ckptreg.storage.location import Location
+from ckptreg.toolkit.parameters import distributed, map_parameters, require_rules
+from ckptreg.toolkit.pickles import dump_tree, load_tree
+from ckptreg.toolkit.safetensors_shards import (
+    SAFETENSORS_FILES,
+    is_safetensors_index,
+    load_safetensors_shards,
+    plan_safetensors_folder,
+    safetensors_entries,
+)
+from ckptreg.toolkit.saved_tree import (
+    TreeReadOptions,
+    TreeWriteOptions,
+    checkpoint_from_tree,
+    load_param_names,
+    tree_from_checkpoint,
+    with_param_names,
+)
+from ckptreg.toolkit.side_files import with_side_files
+
+__all__ = [
+    "DCP_FILES",
+    "SAFETENSORS_DTYPES",
+    "SAFETENSORS_FILES",
+    "Abilities",
+    "Architecture",
+    "Box",
+    "CallbackFile",
+    "Checkpoint",
+    "Checksum",
+    "Comparison",
+    "Confidence",
+    "DType",
+    "DamagedError",
+    "DcpContents",
+    "Envelope",
+    "Foreign",
+    "Global",
+    "Layout",
+    "Location",
+    "Match",
+    "Memory",
+    "NotFoundError",
+    "Note",
+    "Optimizer",
+    "OptionError",
+    "Plan",
+    "PlannedFile",
+    "Reader",
+    "Rule",
+    "Segment",
+    "Shard",
+    "Size",
+    "Source",
+    "Split",
+    "Target",
+    "Tensor",
+    "TreeReadOptions",
+    "TreeWriteOptions",
+    "UnsupportedError",
+    "Writer",
+    "ZipArchive",
+    "as_dtype",
+    "checkpoint_from_tree",
+    "chunk",
+    "distributed",
+    "dump_tree",
+    "hookimpl",
+    "is_safetensors",
+    "is_safetensors_index",
+    "is_torch_save",
+    "load_dcp",
+    "load_param_names",
+    "load_rules",
+    "load_safetensors",
+    "load_safetensors_shards",
+    "load_torch_save",
+    "load_tree",
+    "map_parameters",
+    "option",
+    "parse_size",
+    "parsing",
+    "plan_dcp",
+    "plan_safetensors",
+    "plan_safetensors_folder",
+    "plan_torch_save",
+    "plan_zip",
+    "require_rules",
+    "safetensors_entries",
+    "some",
+    "subclass_of",
+    "tree_from_checkpoint",
+    "trees",
+    "with_param_names",
+    "with_side_files",
+]

@@ -1,0 +1,85 @@
+"""Treating each parameter and the optimizer slots of its shape alike."""
+
+from collections.abc import Callable
+from typing import Any
+
+from attrs import evolve
+
+from ckptreg.errors import OptionError
+from ckptreg.state import trees
+from ckptreg.state.box import Box
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.layout import Layout
+from ckptreg.state.optimizer import Key
+from ckptreg.state.tensor import Shard, Tensor
+
+
+def map_parameters(
+    checkpoint: Checkpoint,
+    change: Callable[[Key, Tensor], Any],
+    other: Callable[[Tensor], Any] = lambda tensor: tensor,
+) -> Checkpoint:
+    """Apply `change` to each model tensor and each slot of its shape, and `other` to the rest.
+
+    Where the parameter is not known, as under a positional key, every slot with dims is taken to
+    have its shape. A tie is changed once, under its first name.
+    """
+    aliases = checkpoint.aliases
+    changed = {k: change(k, tensor) for k, tensor in checkpoint.model.items() if k not in aliases}
+
+    def slot(key: Key, value: Any) -> Any:
+        parameter = checkpoint.model.get(key, value) if isinstance(key, str) else value
+        if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
+            return change(aliases.get(key, key) if isinstance(key, str) else key, value)
+        return trees.map_tensors(value, other)
+
+    optimizer = checkpoint.optimizer and evolve(
+        checkpoint.optimizer,
+        state={
+            key: {name: slot(key, value) for name, value in slots.items()}
+            for key, slots in checkpoint.optimizer.state.items()
+        },
+        param_groups=trees.map_tensors(list(checkpoint.optimizer.param_groups), other),
+        extra=trees.map_tensors(checkpoint.optimizer.extra, other),
+    )
+    return evolve(
+        checkpoint,
+        model={name: changed[aliases.get(name, name)] for name in checkpoint.model},
+        optimizer=optimizer,
+        extra=trees.map_tensors(checkpoint.extra, other),
+        module_state=trees.map_tensors(checkpoint.module_state, other),
+        rank_state=trees.map_tensors(list(checkpoint.rank_state), other),
+    )
+
+
+def require_rules(checkpoint: Checkpoint, layout: Layout) -> None:
+    """Refuse, naming them all, the parameters for which `layout` does not know the split."""
+    if layout.model_axes and checkpoint.optimizer and checkpoint.optimizer.is_positional:
+        raise OptionError(
+            f"Splitting over {layout.model_axes[0]} needs the optimizer's parameters by name. "
+            "Give -r param_names=FILE, or --drop optimizer."
+        )
+    layout.require_rules(name for name in checkpoint.model if name not in checkpoint.aliases)
+
+
+def distributed(checkpoint: Checkpoint, layout: Layout) -> Checkpoint:
+    """The checkpoint with the shards that `layout` gives. Rank 0 holds all that is not split."""
+
+    def shard(key: Key, tensor: Tensor) -> Tensor:
+        cut = layout.cut(str(key), tensor.shape)
+        shards = [
+            Shard(box, tensor.region(box), rank)
+            for rank in range(layout.world_size)
+            for box, _ in cut.boxes(rank)
+        ]
+        return Tensor.from_shards(tensor.dtype, tensor.shape, shards)
+
+    def whole(tensor: Tensor) -> Tensor:
+        if len(tensor.shards) == 1 and tensor.shards[0].rank == 0:
+            return tensor
+        return Tensor.from_shards(
+            tensor.dtype, tensor.shape, [Shard(Box.whole(tensor.shape), tensor)]
+        )
+
+    require_rules(checkpoint, layout)
+    return map_parameters(checkpoint, shard, whole)

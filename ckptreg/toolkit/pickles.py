@@ -1,0 +1,21 @@
+"""Trees as inert pickles, for a format that stores its tensors elsewhere."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ckptreg.containers.pickler import PersistentId, dumps, unsupported
+from ckptreg.containers.unpickler import loads
+from ckptreg.state.tensor import Tensor
+
+
+def dump_tree(tree: Any, key_of: Callable[[Tensor], Any] = unsupported) -> bytes:
+    """Pickle `tree`, with `key_of(tensor)` standing for each tensor."""
+    return dumps(
+        tree,
+        lambda node: PersistentId(key_of(node)) if isinstance(node, Tensor) else unsupported(node),
+    )
+
+
+def load_tree(data: bytes, name: str, tensor_of: Callable[[Any], Tensor] | None = None) -> Any:
+    """Read any pickle without running it. `name` is what errors call it."""
+    return (loads(data, name, persistent=tensor_of) if tensor_of else loads(data, name))[0]

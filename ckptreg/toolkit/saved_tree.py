@@ -1,0 +1,144 @@
+"""For formats that hold the nested dict which a job saved: their common options, applied."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from attrs import evolve, frozen
+
+from ckptreg.api.reading import read
+from ckptreg.contract import Target
+from ckptreg.errors import OptionError
+from ckptreg.options import option
+from ckptreg.state import envelope, trees
+from ckptreg.state.checkpoint import Checkpoint, Envelope
+from ckptreg.state.notes import Note
+from ckptreg.state.wrappers import unwrapped
+from ckptreg.storage.location import Location
+
+
+def load_param_names(given: Any) -> tuple[str, ...]:
+    """The names for an optimizer's positions, from a list, a JSON file of one, or a checkpoint."""
+    names = given
+    if isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith(".json"):
+        names = Location.of(given).read_json()
+    elif isinstance(given, str | os.PathLike | Checkpoint):
+        other = read(given)
+        if other.optimizer and not other.optimizer.is_positional:
+            names = other.optimizer.keys
+        else:
+            names = _ModelOrder(name for name in other.model if name not in other.aliases)
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise OptionError(f"param_names must be a list of names, and {given!s:.100} is not.")
+    return (
+        names if isinstance(names, _ModelOrder) else tuple(map(unwrapped(names).__getitem__, names))
+    )
+
+
+class _ModelOrder(tuple[str, ...]):
+    """Names that are only the order of a model's keys, which says nothing of groups."""
+
+    __slots__ = ()
+
+
+@frozen(kw_only=True)
+class TreeReadOptions:
+    model_key: str | None = option(
+        None, "Where the model is in the saved tree, such as app.model. Found if not given."
+    )
+    optimizer_key: str | None = option(None, "Where the optimizer is. Found if not given.")
+    param_names: Sequence[str] | None = option(
+        None,
+        "Names for an optimizer keyed by position: a JSON list, or a checkpoint that has them.",
+        load_param_names,
+    )
+
+
+@frozen(kw_only=True)
+class TreeWriteOptions:
+    model_key: str | None = option(
+        None, "Where to put the model; empty is the top level. By default, where the source had it."
+    )
+    optimizer_key: str | None = option(None, "Where to put the optimizer.")
+    wrappers: Literal["keep", "strip"] | None = option(
+        None, "Name segments such as _orig_mod. By default they are kept only within one format."
+    )
+    optimizer_keys: Literal["names", "integers"] | None = option(
+        None, "How the optimizer refers to parameters. By default, as in the source."
+    )
+    flatten_optimizer: bool | None = option(
+        None, "Use torch's flattened optimizer form. By default, as in the source."
+    )
+
+
+def checkpoint_from_tree(tree: Any, options: TreeReadOptions) -> Checkpoint:
+    """Find the model, the optimizer and the rest in a saved tree."""
+    for _ in trees.walk(tree):
+        pass  # refuses a tree that is too deep or too large before anything recurses into it
+    checkpoint = envelope.unpack(tree, options.model_key, options.optimizer_key)
+    return with_param_names(checkpoint, options.param_names)
+
+
+def with_param_names(checkpoint: Checkpoint, names: Sequence[str] | None) -> Checkpoint:
+    """Name a positional optimizer's parameters. It is then written with names."""
+    optimizer = checkpoint.optimizer
+    if names is None or optimizer is None:
+        return checkpoint
+    if not optimizer.is_positional:
+        if list(names) != optimizer.keys:
+            unused = Note("info", "param_names is not used: the optimizer has names of its own.")
+            checkpoint = evolve(checkpoint, notes=(*checkpoint.notes, unused))
+        return checkpoint
+    if (
+        isinstance(names, _ModelOrder)
+        and sum(bool(g["params"]) for g in optimizer.param_groups) > 1
+    ):
+        raise OptionError(
+            "The optimizer has several groups, so a model's keys do not tell its order. "
+            "Give param_names as a JSON list, or as a checkpoint with a named optimizer."
+        )
+    return evolve(checkpoint, optimizer=optimizer.named(names, checkpoint.model))
+
+
+def tree_from_checkpoint(
+    checkpoint: Checkpoint, target: Target, default_keys: tuple[str, str] = ("model", "optimizer")
+) -> tuple[dict[Any, Any], list[Note]]:
+    """The tree to save, given `TreeWriteOptions`, and notes on what that form loses.
+
+    `default_keys` place the model and the optimizer where the source had no tree of its own.
+    """
+    options: TreeWriteOptions = target.options
+    wanted, optimizer, notes = _wanted(checkpoint.envelope, options), checkpoint.optimizer, []
+    if optimizer and optimizer.is_positional and options.optimizer_keys == "names":
+        raise OptionError("The optimizer has only positions. Name them with -r param_names=FILE.")
+    if optimizer and wanted.flat_optimizer and not checkpoint.envelope.flat_optimizer:
+        notes.append(
+            Note("info", "A flattened optimizer keeps each parameter's settings, not groups.")
+        )
+        if not all(group["params"] for group in optimizer.param_groups):
+            notes.append(Note("dropped", "A flattened optimizer cannot hold an empty group."))
+    keep_wrappers = options.wrappers == "keep" if options.wrappers else target.same_format
+    checkpoint = evolve(checkpoint, envelope=wanted)
+    return envelope.pack(checkpoint, keep_wrappers=keep_wrappers, default_keys=default_keys), notes
+
+
+def _wanted(saved: Envelope, options: TreeWriteOptions) -> Envelope:
+    changes: dict[str, Any] = {}
+    if options.model_key is not None:
+        changes["model_path"] = _path(options.model_key)
+    if options.optimizer_key is not None:
+        changes["optimizer_path"] = _path(options.optimizer_key)
+    if options.optimizer_keys is not None:
+        changes["integer_keys"] = options.optimizer_keys == "integers"
+        changes["flat_optimizer"] = saved.flat_optimizer and not changes["integer_keys"]
+    if options.flatten_optimizer is not None:
+        changes["flat_optimizer"] = options.flatten_optimizer
+    if options.flatten_optimizer and options.optimizer_keys == "integers":
+        raise OptionError("A flattened optimizer is keyed by names, not integers.")
+    return evolve(saved, **changes)
+
+
+def _path(key: str) -> trees.Path:
+    """A number after the first part is a place in a list, as in `optimizer_states.0`."""
+    parts = key.split(".") if key else []
+    return (*parts[:1], *(int(part) if part.isdecimal() else part for part in parts[1:]))
