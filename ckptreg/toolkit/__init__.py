@@ -1,5 +1,6 @@
 """All that a plugin may import. docs/toolkit.md describes each name."""
 
+from ckptreg.api.layouts import architecture_rules
 from ckptreg.architecture import Architecture
 from ckptreg.containers.dcp import DCP_FILES, DcpContents, load_dcp, plan_dcp
 from ckptreg.containers.faults import parsing
@@ -91,6 +92,7 @@ __all__ = [
     "UnsupportedError",
     "Writer",
     "ZipArchive",
+    "architecture_rules",
     "as_dtype",
     "checkpoint_from_tree",
     "chunk",
