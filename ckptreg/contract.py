@@ -54,6 +54,8 @@ class Abilities:
     """Without it, but with `extra`, rank 0's state is added to the extra state."""
     ties: bool = False
     """Without it, a tied weight is written under each name and `ckptreg.json` records the tie."""
+    flat: bool = False
+    """Whether it takes `Flat` tensors, at their own tensor-parallel size."""
     dtypes: frozenset[str] | None = None
     """None is all of them."""
     axes: frozenset[str] | None = frozenset()

@@ -6,14 +6,17 @@ from typing import Any
 from attrs import evolve
 
 from ckptreg.contract import Writer
-from ckptreg.errors import UnsupportedError, some
+from ckptreg.errors import OptionError, UnsupportedError, some
 from ckptreg.state import trees
 from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.flat import Flat
+from ckptreg.state.layout import Layout
 from ckptreg.state.notes import Note
 
 
-def fitted(checkpoint: Checkpoint, writer: Writer, world_size: int) -> Checkpoint:
-    can, name = writer.abilities, writer.name
+def fitted(checkpoint: Checkpoint, writer: Writer, layout: Layout) -> Checkpoint:
+    can, name, world_size = writer.abilities, writer.name, layout.world_size
+    _require_names(checkpoint, writer, layout)
     notes = [note for note in checkpoint.notes if note.unless_format != name]
 
     def drop(what: str, **emptied: Any) -> Checkpoint:
@@ -52,6 +55,18 @@ def fitted(checkpoint: Checkpoint, writer: Writer, world_size: int) -> Checkpoin
         )
         notes.append(Note("info", message))
     return evolve(checkpoint, notes=notes)
+
+
+def _require_names(checkpoint: Checkpoint, writer: Writer, layout: Layout) -> None:
+    flats = {key: flat for key, tensor in checkpoint.model.items() if (flat := Flat.find(tensor))}
+    sizes = {flat.parts for flat in flats.values()}
+    if not flats or (writer.abilities.flat and sizes == {layout.size("tp")}):
+        return
+    needy = f"Going from tp={max(sizes)} to {layout}" if writer.abilities.flat else writer.name
+    raise OptionError(
+        f"{needy} needs the names and shapes of what lies in {some(flats, 3)}, and the files "
+        "do not have them. Give them with -r schema=FILE."
+    )
 
 
 def _leaves(state: Mapping[Any, Any], path: trees.Path = ()) -> Iterator[str]:

@@ -54,7 +54,7 @@ def plan_output(
         same_format=same_format,
         keeps_layout=keeps_layout,
     )
-    checkpoint = fitted(checkpoint, writer, asked.world_size)
+    checkpoint = fitted(checkpoint, writer, asked)
     with blaming(offer, f"plan {dst}"):
         plan = writer.plan(checkpoint, target)
         _check(plan)

@@ -24,6 +24,7 @@ from ckptreg.state import trees
 from ckptreg.state.box import Box, chunk
 from ckptreg.state.checkpoint import Checkpoint, Envelope
 from ckptreg.state.dtypes import DType, as_dtype
+from ckptreg.state.flat import Flat
 from ckptreg.state.foreign import Foreign, Global, Size
 from ckptreg.state.layout import Layout, Rule, Split
 from ckptreg.state.notes import Comparison, Note
@@ -31,6 +32,15 @@ from ckptreg.state.optimizer import Optimizer
 from ckptreg.state.source import Memory, Source
 from ckptreg.state.tensor import Shard, Tensor
 from ckptreg.storage.location import Location
+from ckptreg.toolkit.flat import (
+    FlatUnit,
+    Schema,
+    cut_optimizer,
+    join_slices,
+    load_schema,
+    rank_slice,
+    with_schema,
+)
 from ckptreg.toolkit.parameters import distributed, map_parameters, require_rules
 from ckptreg.toolkit.pickles import dump_tree, load_tree
 from ckptreg.toolkit.safetensors_shards import (
@@ -66,6 +76,8 @@ __all__ = [
     "DamagedError",
     "DcpContents",
     "Envelope",
+    "Flat",
+    "FlatUnit",
     "Foreign",
     "Global",
     "Layout",
@@ -80,6 +92,7 @@ __all__ = [
     "PlannedFile",
     "Reader",
     "Rule",
+    "Schema",
     "Segment",
     "Shard",
     "Size",
@@ -96,17 +109,20 @@ __all__ = [
     "as_dtype",
     "checkpoint_from_tree",
     "chunk",
+    "cut_optimizer",
     "distributed",
     "dump_tree",
     "hookimpl",
     "is_safetensors",
     "is_safetensors_index",
     "is_torch_save",
+    "join_slices",
     "load_dcp",
     "load_param_names",
     "load_rules",
     "load_safetensors",
     "load_safetensors_shards",
+    "load_schema",
     "load_torch_save",
     "load_tree",
     "map_parameters",
@@ -118,6 +134,7 @@ __all__ = [
     "plan_safetensors_folder",
     "plan_torch_save",
     "plan_zip",
+    "rank_slice",
     "require_rules",
     "safetensors_entries",
     "some",
@@ -125,5 +142,6 @@ __all__ = [
     "tree_from_checkpoint",
     "trees",
     "with_param_names",
+    "with_schema",
     "with_side_files",
 ]

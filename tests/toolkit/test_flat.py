@@ -1,0 +1,85 @@
+"""Flat parameters: schemas, slices and the mark of a nameless one."""
+
+import json
+
+import pytest
+import torch
+from attrs import evolve
+
+import ckptreg
+from ckptreg import toolkit as kit
+from tests.support.compare import arange, assert_same_tree
+
+SCHEMA = {"flat": {"params": [["w", [3, 3]], ["b", [3]]], "shared": {"head": "w"}, "numel": 12}}
+
+
+def lazy(tensor):
+    return ckptreg.Checkpoint.from_state_dict({"x": tensor}).model["x"]
+
+
+def nameless(values):
+    optimizer = kit.Optimizer(
+        {"flat": {"step": 7, "exp_avg": lazy(-values)}}, [{"lr": 0.1, "params": ["flat"]}]
+    )
+    return ckptreg.Checkpoint({"flat": kit.Flat.of(lazy(values))}, optimizer)
+
+
+def test_a_schema_names_weights_moments_and_ties(tmp_path):
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
+    padded = torch.cat([arange(12), torch.zeros(3)])
+    named = kit.with_schema(nameless(padded), kit.load_schema(tmp_path / "schema.json"))
+    w, b = arange(3, 3), arange(12)[9:]
+    assert named.aliases == {"head": "w"}
+    assert_same_tree(
+        named.to_state_dict(),
+        {
+            "model": {"w": w, "b": b, "head": w},
+            "optimizer": {
+                "state": {"w": {"step": 7, "exp_avg": -w}, "b": {"step": 7, "exp_avg": -b}},
+                "param_groups": [{"lr": 0.1, "params": ["w", "b"]}],
+            },
+        },
+    )
+
+
+@pytest.mark.parametrize("length", [11, 13])
+def test_a_schema_that_leaves_values_over_or_wants_more_is_refused(length):
+    with pytest.raises(kit.OptionError, match=f"12 of its {length} elements"):
+        kit.with_schema(nameless(arange(length)), kit.load_schema(SCHEMA))
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ([], "must have the form"),
+        ({"flat": {"params": [["w", [-1]]]}}, "at 'flat'"),
+        ({"flat": {"params": [["w", [6]], ["w", [6]]]}}, "lists w twice"),
+        ({"flat": {"params": [["w", [12]]], "shared": {"a": "v"}}}, "no unit holds"),
+        ({"other": {"params": [["w", [12]]]}}, "flat parameters are flat"),
+    ],
+)
+def test_a_wrong_schema_is_explained(schema, message):
+    with pytest.raises(kit.OptionError, match=message):
+        kit.with_schema(nameless(arange(12)), kit.load_schema(schema))
+
+
+def test_gaps_are_skipped_and_come_back_as_zeros():
+    unit = kit.FlatUnit((("a", (2,)), (None, (2,)), ("b", ())))
+    named = unit.cut(lazy(arange(5)), "flat")
+    assert {name: t.read().tolist() for name, t in named.items()} == {"a": [0, 1], "b": 4}
+    assert unit.flatten(named, "flat").read().tolist() == [0, 1, 0, 0, 4]
+
+
+@pytest.mark.parametrize("pad", [True, False])
+def test_several_ranks_may_be_padded(pad):
+    slices = [kit.rank_slice(lazy(arange(64)), 12, rank, pad) for rank in range(12)]
+    assert [piece.numel for piece in slices] == [6] * 10 + ([6, 6] if pad else [4, 0])
+    assert kit.join_slices(slices, "flat").read().tolist() == [*range(64), *[0] * 8 * pad]
+
+
+def test_a_named_format_asks_for_a_schema_even_after_a_cast(tmp_path):
+    checkpoint = nameless(arange(12))
+    cast = evolve(checkpoint, model={"flat": checkpoint.model["flat"].cast("bf16")})
+    for source in checkpoint, cast:
+        with pytest.raises(kit.OptionError, match="-r schema=FILE"):
+            ckptreg.write(source, tmp_path / "out", "safetensors")
