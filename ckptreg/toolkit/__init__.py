@@ -43,6 +43,14 @@ from ckptreg.toolkit.flat import (
 )
 from ckptreg.toolkit.parameters import distributed, map_parameters, require_rules
 from ckptreg.toolkit.pickles import dump_tree, load_tree
+from ckptreg.toolkit.ranks import (
+    RankFiles,
+    by_key,
+    find_rank_files,
+    replicated,
+    separate_rank_state,
+    with_rank_state,
+)
 from ckptreg.toolkit.safetensors_shards import (
     SAFETENSORS_FILES,
     is_safetensors_index,
@@ -90,6 +98,7 @@ __all__ = [
     "OptionError",
     "Plan",
     "PlannedFile",
+    "RankFiles",
     "Reader",
     "Rule",
     "Schema",
@@ -107,11 +116,13 @@ __all__ = [
     "ZipArchive",
     "architecture_rules",
     "as_dtype",
+    "by_key",
     "checkpoint_from_tree",
     "chunk",
     "cut_optimizer",
     "distributed",
     "dump_tree",
+    "find_rank_files",
     "hookimpl",
     "is_safetensors",
     "is_safetensors_index",
@@ -135,13 +146,16 @@ __all__ = [
     "plan_torch_save",
     "plan_zip",
     "rank_slice",
+    "replicated",
     "require_rules",
     "safetensors_entries",
+    "separate_rank_state",
     "some",
     "subclass_of",
     "tree_from_checkpoint",
     "trees",
     "with_param_names",
+    "with_rank_state",
     "with_schema",
     "with_side_files",
 ]
