@@ -66,6 +66,7 @@ from ckptreg.toolkit.saved_tree import (
     tree_from_checkpoint,
     with_param_names,
 )
+from ckptreg.toolkit.settings import settings_of
 from ckptreg.toolkit.side_files import with_side_files
 
 __all__ = [
@@ -150,6 +151,7 @@ __all__ = [
     "require_rules",
     "safetensors_entries",
     "separate_rank_state",
+    "settings_of",
     "some",
     "subclass_of",
     "tree_from_checkpoint",
