@@ -1,0 +1,91 @@
+"""`convert`, `inspect` and `formats`, as a user types them."""
+
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import judges
+from tests.support.corpus import Case
+
+DCP = Case("dcp-fsdp2-world3").entry
+
+
+def test_convert_reports_on_stdout(cli, tmp_path):
+    result = cli("convert", DCP, tmp_path / "out", "--layout", "dp=2", "--no-fsync", "--json")
+    assert (result.code, result.err) == (0, "")
+    assert (result.json["src_fmt"], result.json["dst_fmt"]) == ("dcp", "dcp")
+    assert result.json["files"] == {p.name: p.stat().st_size for p in (tmp_path / "out").iterdir()}
+    assert judges.load_dcp(tmp_path / "out")["step"] == 3
+
+
+def test_a_dry_run_lists_the_files_and_writes_nothing(cli, tmp_path):
+    result = cli("convert", DCP, tmp_path / "deep/out", "--layout", "dp=5", "--dry-run")
+    assert result.code == 0
+    assert "__4_0.distcp" in result.out
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--to safetensor", "Did you mean 'safetensors'?"),
+        ("--from dpc", "Did you mean 'dcp'?"),
+        ("-w modelkey=a", "Did you mean 'model_key'?"),
+        ("-r param_name=a", "Did you mean 'param_names'?"),
+        ("-w wrappers=kep", "Did you mean 'keep'?"),
+        ("-w success=perhaps", "takes true|false"),
+        ("-w success", "joined by ="),
+        ("--layuot dp=2", "--layout"),
+        ("--layout dp", "as in dp=8,tp=2"),
+        ("--layout dp=0", "positive"),
+        ("--layout tp=2", "No rule says how 'tp' splits"),
+        ("--layout dp=2 --to fsdp-full", "cannot be split over dp"),
+        ("--max-memory lots", "not a size"),
+        ("--jobs 0", "at least 1"),
+        ("--rules absent.toml", "absent.toml"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_helps(cli, tmp_path, arguments, message):
+    result = cli("convert", DCP, tmp_path / "out", *arguments.split())
+    assert (result.code, result.out, result.err.count("\n")) == (2, "", 1)
+    assert message in result.err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_name_that_suggests_another_format_needs_to(cli, tmp_path):
+    result = cli("convert", DCP, tmp_path / "model.safetensors", "--json")
+    assert result.code == 2
+    assert "--to" in result.json["error"]
+
+
+def test_inspect(cli):
+    summary = cli("inspect", DCP, "--shards", "--json").json
+    assert (summary["format"], summary["layout"]) == ("dcp", {"dp": 3})
+    assert summary["optimizer"]["slots"] == ["exp_avg", "exp_avg_sq", "step"]
+    assert (summary["optimizer"]["step"], summary["bytes_by_dtype"]["int64"]) == (3, 8)
+    shards = summary["tensors"]["model/tok_embeddings.weight"]["shards"]
+    assert [(shard["rank"], shard["offsets"][0]) for shard in shards] == [(0, 0), (1, 4), (2, 8)]
+    text = cli("inspect", DCP, "--shards").out
+    assert "because it has .metadata" in text
+    assert "rank 2" in text
+
+
+def test_formats(cli):
+    assert {"dcp", "fsdp-full", "safetensors"} <= cli("formats", "--json").json["formats"].keys()
+    assert cli("formats", "--json").json["broken"] == []
+    assert "-w max_shard_size=" in cli("formats", "safetensors").out
+    assert "Did you mean 'fsdp-full'?" in cli("formats", "fsdp_full").err
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "ckptreg", "convert", DCP, tmp_path / "out"]
+    subprocess.run(command, stderr=terminal, env={**os.environ, "TERM": "xterm"}, check=True)
+    shown = os.read(screen, 1 << 16).decode(errors="replace")
+    os.close(screen)
+    os.close(terminal)
+    assert "kB" in shown
+    assert "0:00:00" in shown
