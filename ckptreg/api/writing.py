@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from ckptreg.api.agreement import with_ties_settled
 from ckptreg.api.layouts import LayoutLike
@@ -19,6 +19,9 @@ from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.notes import Note
 from ckptreg.storage.location import Location, PathLike
 
+if TYPE_CHECKING:
+    from ckptreg.engine.executor import Executor
+
 Transform = Callable[[Checkpoint], Checkpoint]
 
 
@@ -31,6 +34,7 @@ class RunOptions(TypedDict, total=False):
     max_memory: int | str
     jobs: int | None
     progress: Progress | None
+    executor: "Executor | None"
 
 
 def convert(
@@ -48,16 +52,19 @@ def convert(
     **run: Unpack[RunOptions],
 ) -> Report:
     """Convert the checkpoint at `src`. Its format is detected, and kept, unless one is named."""
+    from ckptreg.engine.executor import executor_of
+
     started = time.perf_counter()
     settings, dst, rules = Settings(**run), os.fspath(dst), load_rules(rules)
-    named = None if dst_fmt is None else registry().writer(dst_fmt)
-    checkpoint = open_checkpoint(src, src_fmt, src_options, rules)
-    offer = named or _own_writer(checkpoint, dst)
-    for transform in transforms:
-        checkpoint = transform(checkpoint)
-    checkpoint = with_ties_settled(checkpoint, settings, compare=not dry_run)
-    planned = plan_output(checkpoint, offer, dst, dst_options or {}, layout, rules)
-    notes = _carry_out(planned, dst, offer.item, settings, dry_run)
+    with executor_of(settings).session():
+        named = None if dst_fmt is None else registry().writer(dst_fmt)
+        checkpoint = open_checkpoint(src, src_fmt, src_options, rules)
+        offer = named or _own_writer(checkpoint, dst)
+        for transform in transforms:
+            checkpoint = transform(checkpoint)
+        checkpoint = with_ties_settled(checkpoint, settings, compare=not dry_run)
+        planned = plan_output(checkpoint, offer, dst, dst_options or {}, layout, rules)
+        notes = _carry_out(planned, dst, offer.item, settings, dry_run)
     origin = checkpoint.origin
     return Report(
         src=origin.path if origin else None,
@@ -116,18 +123,21 @@ def _carry_out(
     planned: Planned, dst: str, writer: Writer, settings: Settings, dry_run: bool
 ) -> list[Note]:
     from ckptreg.engine.compare import run_comparisons
-    from ckptreg.engine.destination import Destination
+    from ckptreg.engine.destination import Order
+    from ckptreg.engine.destinations import destination_for
+    from ckptreg.engine.executor import executor_of
     from ckptreg.engine.run import execute
 
     plan, origin, location = planned.plan, planned.checkpoint.origin, Location.of(dst)
     notes = _allowed(plan.notes, settings)
     superseded = _other_checkpoint(location, writer) if settings.overwrite else []
-    destination = Destination(
-        location.path, plan, settings, origin.files if origin else (), superseded
+    destination = destination_for(
+        Order(location, plan, settings, origin.files if origin else (), superseded)
     )
+    executor_of(settings).once(destination.check)
     if not dry_run:
         notes += _allowed(run_comparisons(plan.comparisons, settings), settings)
-        execute(plan, destination, settings)
+        execute(destination)
     return notes
 
 

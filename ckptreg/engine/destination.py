@@ -1,120 +1,102 @@
-"""The destination: checked before the first byte, staged out of sight, and published by rename."""
+"""What a place that output goes to must do.
 
-import os
-import re
-import shutil
-import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+One process, the leader, makes these calls in this order. A dry run makes only `check`.
 
-from ckptreg.engine.output import sync
+    claim, check, stage, record (many times), write_callbacks, preview, publish, release
+
+`release` always follows `claim`, whatever failed between. `rounds` alone is called in every
+process: it is where a destination chooses how the plan is cut into steps. Resume, verification,
+progress and executors know nothing but those steps.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Generator, Sequence
+from typing import Any
+
+from attrs import frozen
+
 from ckptreg.engine.settings import Settings
-from ckptreg.errors import DestinationError, some
+from ckptreg.engine.worker import Step
 from ckptreg.plan import Plan
-from ckptreg.sizes import format_size
-from ckptreg.storage.local import explained
+from ckptreg.storage.location import Location
+
+Rounds = Generator[Sequence[Step], Sequence[Any], None]
+"""Yields steps that may run in any order, and is sent their results before it yields more."""
 
 
-class Destination:
-    def __init__(
-        self,
-        path: str,
-        plan: Plan,
-        settings: Settings,
-        sources: Collection[str] = (),
-        superseded: Collection[str] = (),
-    ) -> None:
-        """`sources` must not be touched. `superseded` is a checkpoint of another format there."""
-        self._shown, self._plan, self._settings = path, plan, settings
-        self._path = Path(os.path.realpath(path) if os.path.isdir(path) else os.path.abspath(path))
-        self._names = [file.name for file in plan.files]
-        with explained("write to", path):
-            self._old = self._old_files(superseded)
-            self._check(sources)
+@frozen
+class Order:
+    """What is to be written where."""
 
-    def _old_files(self, superseded: Collection[str]) -> list[Path]:
-        """What publication replaces or removes."""
-        if not self._path.is_dir():
-            return [self._path] if os.path.lexists(self._path) else []
-        old = {self._path / name for name in self._names}
-        old |= {self._path / os.path.relpath(path, self._shown) for path in superseded}
-        if self._plan.replaces:
-            pattern = re.compile(self._plan.replaces, re.I)
-            inside = (path for path in self._path.rglob("*") if not path.is_dir())
-            old |= {p for p in inside if pattern.fullmatch(p.relative_to(self._path).as_posix())}
-        return sorted(filter(os.path.lexists, old))
-
-    def _check(self, sources: Collection[str]) -> None:
-        if self._path.is_dir() == self._plan.single_file and os.path.lexists(self._path):
-            is_, wanted = ("folder", "file") if self._plan.single_file else ("file", "folder")
-            raise DestinationError(f"{self._shown} is a {is_}, and the output is a {wanted}.")
-        if folders := [path for path in self._old if path.is_dir()]:
-            raise DestinationError(f"{folders[0]} is a folder, where the output has a file.")
-        protected = {_identity(path, follow) for path in sources for follow in (True, False)}
-        if clashes := [path for path in self._old if _identity(path, False) in protected]:
-            raise DestinationError(
-                f"Writing to {self._shown} would replace the source's own {some(clashes, 3)}."
-            )
-        occupied = (
-            self._path.is_dir() and not self._plan.shares_folder and any(self._path.iterdir())
-        )
-        if (self._old or occupied) and not self._settings.overwrite:
-            raise DestinationError(f"{self._shown} already exists. Pass --overwrite to replace it.")
-
-        home = next(path for path in [self._home, *self._home.parents] if os.path.lexists(path))
-        if not home.is_dir() or not os.access(home, os.W_OK | os.X_OK):
-            raise DestinationError(f"Cannot write {self._shown}: {home} is not a writable folder.")
-        needed, free = sum(file.size for file in self._plan.files), shutil.disk_usage(home).free
-        if needed > free:
-            raise DestinationError(
-                f"{self._shown} needs {format_size(needed)}, and only {format_size(free)} is free."
-            )
-
-    @property
-    def _home(self) -> Path:
-        """Where to stage, so as to be on the destination's file system."""
-        return self._path if self._path.is_dir() else self._path.parent
-
-    @contextmanager
-    def staging(self) -> Iterator[Path]:
-        """A folder to write in. It is published if the block ends well, and removed either way."""
-        with explained("write to", self._home):
-            self._home.mkdir(parents=True, exist_ok=True)
-            work = Path(tempfile.mkdtemp(prefix=".", suffix=".ckptreg-staging", dir=self._home))
-        try:
-            with explained("write to", work):
-                (staged := work / "new").mkdir()
-            yield staged
-            self._sync(staged / name for name in self._names)
-            self._sync({staged, *((staged / name).parent for name in self._names)})
-            with explained("publish", self._shown):
-                self._publish(staged)
-        finally:
-            shutil.rmtree(work, ignore_errors=True)
-
-    def _publish(self, staged: Path) -> None:
-        if not self._path.is_dir():
-            (staged / self._names[0] if self._plan.single_file else staged).replace(self._path)
-            self._sync([self._path.parent])
-            return
-        # The file that makes the old checkpoint valid goes first, and the new one's comes last.
-        for path in sorted(self._old, key=lambda path: path != self._path / self._names[-1]):
-            path.unlink()
-            if path.parent != self._path:
-                with suppress(OSError):
-                    path.parent.rmdir()
-        for name in self._names:
-            (self._path / name).parent.mkdir(parents=True, exist_ok=True)
-            (staged / name).replace(self._path / name)
-        self._sync({(self._path / name).parent for name in self._names})
-
-    def _sync(self, paths: Collection[Path] | Iterator[Path]) -> None:
-        for path in paths if self._settings.fsync else ():
-            sync(path)
+    location: Location
+    plan: Plan
+    settings: Settings
+    sources: Collection[str] = ()
+    """The paths of the source and of its files, which must not be touched."""
+    superseded: Collection[str] = ()
+    """The paths of the files of a checkpoint of another format there, which overwriting removes."""
+    holds_checkpoint: bool = False
+    """Whether a reader recognises what is there. Known only when overwriting."""
 
 
-def _identity(path: str | Path, follow: bool) -> str:
-    """A name for a folder entry that is the same however it is reached."""
-    folder, name = os.path.split(path)
-    return os.path.realpath(path) if follow else os.path.join(os.path.realpath(folder), name)
+@frozen
+class Leftover:
+    """What an interrupted run left."""
+
+    entries: Sequence[Any] = ()
+    """What it gave to `record`, in order, as far as the work that they describe has survived."""
+    published: bool = False
+    """Whether its output is in place, so that it had only its tidying left to do."""
+
+
+class Destination(ABC):
+    def __init__(self, order: Order) -> None:
+        self.order = order
+
+    @abstractmethod
+    def claim(self) -> Leftover:
+        """Shut other runs out, or refuse. Settle a publication that was cut short."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Refuse whatever can be foreseen to fail or to do harm. Change nothing."""
+
+    @abstractmethod
+    def stage(self, resume: bool) -> Any:
+        """Make room out of sight: the leftover's if `resume`, or else new, with an empty record.
+
+        The result is pickled and given to `rounds`: a folder, say, or the ids of uploads.
+        """
+
+    @abstractmethod
+    def rounds(self, staging: Any, block_bytes: int) -> Rounds:
+        """The steps that write the planned files. What holds a checksum goes in a later round.
+
+        This does no I/O, and the same arguments always give the same steps. A step may be run
+        twice, and its result must survive JSON, in which tuples become lists. A step that loads
+        from a worker takes at most `block_bytes` at a time, and may do so many times.
+        """
+
+    @abstractmethod
+    def record(self, entry: Any) -> None:
+        """Add plain JSON data to the resume record. It is called for each task, so keep it cheap.
+
+        The first entry follows `stage`, and must not be lost. The loss of the latest ones costs
+        only their work, so they may be buffered until `release`.
+        """
+
+    @abstractmethod
+    def write_callbacks(self) -> None:
+        """Make the plan's `CallbackFile`s. All rounds are done."""
+
+    @abstractmethod
+    def preview(self) -> Location:
+        """Where a reader finds the staged output, and nothing else. Called only to verify."""
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Put the staged output in place of the old, so that no reader accepts a mixture."""
+
+    @abstractmethod
+    def release(self, keep: bool) -> None:
+        """End the claim. Staged work and its record stay only if `keep`. Never raises."""

@@ -1,74 +1,84 @@
-"""Running steps on threads. Reads, writes, copies and checksums all release the GIL."""
+"""Running steps, wherever the executor puts them.
 
-import threading
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+An executor may be *collective*: several processes then run the same code on the same plan. So code
+that calls `run_steps` must take the same path in each, and change the world only through `once`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any, TypeVar
 
 from ckptreg.engine.audit import Audit
 from ckptreg.engine.settings import Settings
-from ckptreg.engine.worker import Outcome, Step, Task, Worker
+from ckptreg.engine.worker import Outcome, Step
 
-S = TypeVar("S", bound=Step)
+T = TypeVar("T")
 
-_STEP_COST = 32 << 10  # the bytes that could be moved in the time that any step takes
-_TASKS_AHEAD = 4
+Finished = Generator[tuple[Sequence[int], Outcome], None, None]
+"""Tasks as they finish, in any order: the indices of their steps, and what came of those."""
+
+STEP_COST = 32 << 10  # the bytes that could be moved in the time that any step takes
 
 
-def run_steps(steps: Sequence[S], settings: Settings) -> list[Any]:
+class Executor(ABC):
+    leads = True
+    """Whether this process is the one that stages, publishes and shows progress."""
+    remote = False
+    """Whether steps may run on other machines, whose caches this one cannot flush."""
+
+    @abstractmethod
+    def run(self, steps: Sequence[Step], settings: Settings) -> Finished:
+        """Run each step at least once. When this ends, however it ends, none is still running."""
+
+    def once(self, action: Callable[[], T]) -> T:
+        """Call `action` where `leads` holds. Every process gets its result, or its error."""
+        return action()
+
+    def agree(self, what: str, value: object) -> None:
+        """Refuse to go on unless `value` is equal in every process."""
+        return
+
+    def session(self) -> AbstractContextManager[object]:
+        """The span of one job. An error that ends it in one process is raised in all."""
+        return nullcontext()
+
+
+def executor_of(settings: Settings) -> Executor:
+    from ckptreg.engine.executors.threads import Threads
+
+    return settings.executor or Threads()
+
+
+def run_steps(steps: Sequence[Step], settings: Settings) -> list[Any]:
     """Each step's result. Source records that the steps read are checked against their CRCs."""
-    results: list[Any] = []
-    audit = Audit()
-    done, total = 0, sum(step.nbytes for step in steps)
-    with closing(_on_threads(batched(steps, settings.block_bytes), settings)) as outcomes:
-        for task, outcome in outcomes:
-            results += outcome.results
+    executor, audit = executor_of(settings), Audit()
+    results: list[Any] = [None] * len(steps)
+    progress = settings.progress if executor.leads else None
+    sizes = [step.nbytes for step in steps] if progress else []
+    done, total = 0, sum(sizes)
+    with closing(executor.run(steps, settings)) as finished:
+        for indices, outcome in finished:
+            for index, result in zip(indices, outcome.results, strict=True):
+                results[index] = result
             audit.add(outcome.record_parts)
-            done += sum(step.nbytes for step in task)
-            if settings.progress:
-                settings.progress(done, total)
-    gaps = batched(audit.gaps(settings.block_bytes), settings.block_bytes)
-    for _, outcome in _on_threads(gaps, settings):
-        audit.add(outcome.record_parts)
+            if progress:
+                done += sum(sizes[index] for index in indices)
+                progress(done, total)
+    with closing(executor.run(audit.gaps(settings.block_bytes), settings)) as finished:
+        for _, outcome in finished:
+            audit.add(outcome.record_parts)
     audit.finish()
     return results
 
 
-def batched(steps: Iterable[Step], block_bytes: int) -> Iterator[Task]:
-    """Consecutive steps, in tasks of about a block each."""
-    task: list[Step] = []
-    cost = 0
-    for step in steps:
-        task.append(step)
-        cost += step.nbytes + _STEP_COST
-        if cost >= block_bytes:
-            yield task
-            task, cost = [], 0
-    if task:
-        yield task
-
-
-def _on_threads(
-    tasks: Iterable[Task], settings: Settings
-) -> Generator[tuple[Task, Outcome], None, None]:
-    """Outcomes in order. When this ends, however it ends, no thread is still working."""
-    local = threading.local()
-
-    def run(task: Task) -> tuple[Task, Outcome]:
-        if not hasattr(local, "worker"):
-            local.worker = Worker(settings.block_bytes)
-        return task, local.worker.run(task)
-
-    pool = ThreadPoolExecutor(settings.workers, "ckptreg")
-    running: deque[Future[tuple[Task, Outcome]]] = deque()
-    try:
-        for task in tasks:
-            running.append(pool.submit(run, task))
-            if len(running) > _TASKS_AHEAD * settings.workers:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+def batched(steps: Iterable[Step], task_bytes: int) -> Iterator[range]:
+    """The indices of consecutive steps, in tasks of about one size."""
+    start = stop = cost = 0
+    for stop, step in enumerate(steps, 1):
+        cost += step.nbytes + STEP_COST
+        if cost >= task_bytes:
+            yield range(start, stop)
+            start, cost = stop, 0
+    if start < stop:
+        yield range(start, stop)

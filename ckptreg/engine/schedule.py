@@ -74,6 +74,23 @@ class Copy:
         return crc32(data) if write.summed else 0
 
 
+@frozen
+class Put:
+    """Write bytes that the plan spells out."""
+
+    name: str
+    offset: int
+    data: bytes
+    output: Output
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
+    def run(self, worker: Worker) -> None:
+        self.output.write(self.name, self.offset, self.data)
+
+
 class Schedule:
     """First the copies, in any order. Then the headers, which may hold the copies' checksums."""
 

@@ -2,11 +2,15 @@
 
 import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from attrs import field, frozen
 
 from ckptreg.errors import OptionError
 from ckptreg.sizes import parse_size
+
+if TYPE_CHECKING:
+    from ckptreg.engine.executor import Executor
 
 Progress = Callable[[int, int], object]
 """Called with the bytes done and the bytes to do."""
@@ -27,6 +31,8 @@ class Settings:
     fsync: bool = True
     strict: bool = False
     progress: Progress | None = None
+    executor: "Executor | None" = None
+    """None is this process's threads."""
 
     def __attrs_post_init__(self) -> None:
         if self.jobs is not None and self.jobs < 1:

@@ -1,0 +1,1 @@
+"""The places where steps run. `ckptreg.engine.executor` has their interface."""
