@@ -1,6 +1,7 @@
 """Sources: the runs of bytes that tensors are windows on."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from attrs import field, frozen
 
@@ -32,6 +33,10 @@ class Source(ABC):
         buffer = bytearray(size)
         self.read_into(offset, memoryview(buffer))
         return bytes(buffer)
+
+    def read_each(self, offsets: Sequence[int], size: int) -> list[bytes]:
+        """Many small headers: all at once, where a request takes long."""
+        return [self.read(offset, size) for offset in offsets]
 
     def require(self, offset: int, size: int) -> None:
         """Refuse a range that a header claims and that is not there."""

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 from attrs import evolve, field, frozen
 
 from ckptreg import limits
-from ckptreg.errors import DamagedError, OptionError, UnsupportedError
+from ckptreg.errors import DamagedError, OptionError
 from ckptreg.state.source import Source
 from ckptreg.storage.local import LocalStore
-from ckptreg.storage.store import Store
+from ckptreg.storage.store import Store, split_parent
+from ckptreg.storage.urls import Url, is_url, redacted
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,6 +29,7 @@ class Location:
     """A file or folder, which need not exist. Much like a read-only `pathlib.Path`."""
 
     path: str
+    """A local path, or a URL without its credentials."""
     store: Store
     opened: dict[str, Source] = field(factory=dict, eq=False)
     """Every file opened through this location or one derived from it."""
@@ -38,9 +40,14 @@ class Location:
             return path
         text = os.fspath(path)
         if not text or "\0" in text:
-            raise OptionError(f"{text!r} is not a path.")
-        if "://" in text:
-            raise UnsupportedError(f"{text} is a URL. Only local paths can be read.")
+            raise OptionError(f"{redacted(text)!r} is not a path.")
+        text = re.sub(r"^(file|local)://", "", text, flags=re.I)
+        if is_url(text):
+            from ckptreg.storage.remote import RemoteStore
+
+            url = Url.parse(text)
+            scheme, _, rest = url.main.public.partition("://")
+            return Location(f"{scheme}://{rest.rstrip('/')}", RemoteStore.of(url))
         return Location(os.path.expanduser(text).rstrip("/") or "/", LocalStore())
 
     @property
@@ -51,7 +58,7 @@ class Location:
     def parent(self) -> "Location":
         if self.name in (".", ".."):
             return evolve(self, path=posixpath.join(self.path, ".."))
-        return evolve(self, path=posixpath.dirname(self.path) or ".")
+        return evolve(self, path=split_parent(self.path)[0])
 
     def __truediv__(self, relative: str) -> "Location":
         """A path inside this folder. Names come from metadata, so they may not lead out of it."""
@@ -109,7 +116,7 @@ class Location:
             return list(pool.map(function, items))
 
     def __repr__(self) -> str:
-        return self.path
+        return self.store.shown(self.path)
 
 
 def stays_inside(relative: object) -> bool:

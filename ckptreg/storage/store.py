@@ -1,5 +1,6 @@
 """What a place that holds files must offer for reading."""
 
+import posixpath
 from abc import ABC, abstractmethod
 from typing import Literal
 
@@ -23,3 +24,14 @@ class Store(ABC):
     @abstractmethod
     def open(self, path: str) -> Source:
         """The file as it is now. Reading it after it has changed is an error."""
+
+    def shown(self, path: str) -> str:
+        """What messages and reports call `path`."""
+        return path
+
+
+def split_parent(path: str) -> tuple[str, str]:
+    """The folder that holds `path`, and its name there. A root is its own parent."""
+    scheme, separator, rest = path.rpartition("://")
+    parent, name = posixpath.split(rest)
+    return scheme + separator + parent or ".", name

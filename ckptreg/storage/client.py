@@ -1,0 +1,113 @@
+"""What talking to any remote store takes: a few requests, retries, and errors that say why."""
+
+import random
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
+
+from attrs import frozen
+
+from ckptreg.errors import CkptregError, DamagedError, NotFoundError, StorageError
+from ckptreg.storage.urls import Url, redacted
+
+R = TypeVar("R")
+
+ATTEMPTS = 8
+FIRST_PAUSE = 0.2
+"""Seconds. Each pause is twice the last, so a request outlasts an outage of about 20 seconds."""
+
+
+class Entry(NamedTuple):
+    kind: Literal["file", "folder"]
+    size: int | None = None
+    """None where a listing does not tell."""
+    version: str = ""
+    """Something that changes when the file does, such as an ETag."""
+
+
+FOLDER = Entry("folder")
+
+
+class Fault(NamedTuple):
+    kind: Literal["transient", "missing", "denied", "changed", "fatal"]
+    cause: str
+
+
+class DeniedError(StorageError):
+    """The store refused the credentials, or the request."""
+
+
+@frozen
+class Client(ABC):
+    """Paths are URLs without credentials. A client is plain data, and connects when it is used."""
+
+    url: Url
+
+    lists_everything = True
+    """Whether what a listing lacks is surely absent."""
+
+    @abstractmethod
+    def stat(self, path: str) -> Entry | None:
+        """What is at `path`. A folder that is only a prefix of other paths may give None."""
+
+    @abstractmethod
+    def entries(self, path: str) -> dict[str, Entry]:
+        """What a folder holds, by name."""
+
+    @abstractmethod
+    def read_into(self, path: str, entry: Entry, offset: int, buffer: memoryview) -> None:
+        """Fill `buffer` from the version of the file that `entry` describes."""
+
+    @abstractmethod
+    def fault(self, error: Exception) -> Fault:
+        """What an error of the store's library means."""
+
+    def secrets(self) -> list[str]:
+        return self.url.secrets
+
+    def attempt(self, action: str, path: str, request: Callable[[], R]) -> R:
+        """Make a request, again and again while its failure may pass."""
+        for attempt in range(ATTEMPTS):
+            if attempt:
+                time.sleep(FIRST_PAUSE * 2 ** (attempt - 1) * random.uniform(0.5, 1))
+            try:
+                return request()
+            except CkptregError:
+                raise
+            except Exception as error:
+                fault = self.fault(error)
+            if fault.kind != "transient":
+                break
+        # Raised out here, it has no chained error, whose text and traceback may hold credentials.
+        raise self._explain(fault, action, path)
+
+    def changed(self, path: str) -> DamagedError:
+        return DamagedError(f"{self.url.shown(path)} has changed since it was opened.")
+
+    def _explain(self, fault: Fault, action: str, path: str) -> CkptregError:
+        cause = redacted(fault.cause, self.secrets())[:400].rstrip(". ")
+        cannot = f"Cannot {action} {self.url.shown(path)}"
+        match fault.kind:
+            case "changed":
+                return self.changed(path)
+            case "missing":
+                return NotFoundError(f"{cannot}: {cause}.")
+            case "denied":
+                return DeniedError(
+                    f"{cannot}: access is denied ({cause}). Check the credentials and their rights."
+                )
+            case "transient":
+                return StorageError(f"{cannot}: {cause}. Gave up after {ATTEMPTS} attempts.")
+        return StorageError(f"{cannot}: {cause}.")
+
+
+def fault_of_status(status: int, cause: str) -> Fault:
+    """What an HTTP status means."""
+    if status in (408, 429) or (status >= 500 and status != 501):
+        return Fault("transient", cause)
+    if status in (401, 403):
+        return Fault("denied", cause)
+    if status in (412, 416):
+        return Fault("changed", cause)
+    return Fault("missing" if status == 404 else "fatal", cause)

@@ -1,0 +1,156 @@
+"""Any other fsspec file system."""
+
+import errno
+import posixpath
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import fsspec
+from attrs import frozen
+
+from ckptreg.errors import NotFoundError, StorageError, UnsupportedError
+from ckptreg.storage.client import FOLDER, Client, Entry, Fault, fault_of_status
+
+R = TypeVar("R")
+
+# File systems have no common word for a file's version. The most exact come first.
+_VERSION_KEYS = ("generation", "etag", "ETag", "blob_id", "sha", "CRC", "mtime", "last_modified")
+_VERSION_KEYS_TOO = ("LastModified", "Last-Modified", "modificationTime", "modify", "created")
+# These have one connection, one file position or one cache file for all their readers.
+_NOT_THREAD_SAFE = {"ftp", "sftp", "ssh", "tar", "zip", "libarchive", "git", "smb"}
+_CACHES = {"blockcache", "cached", "filecache", "simplecache"}
+_TRANSIENT_NUMBERS = {errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ENETUNREACH, errno.EHOSTUNREACH}
+# By name, as the libraries that define them may not be installed.
+_TRANSIENT_CLASSES = {"ClientConnectionError", "ClientPayloadError", "TransportError"}
+_one_at_a_time = threading.RLock()
+
+
+@frozen(slots=False)
+class FsspecClient(Client):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.url,)
+
+    def stat(self, path: str) -> Entry | None:
+        def request(system: Any, inner: str) -> Entry:
+            system.invalidate_cache(posixpath.dirname(inner))
+            return self._entry(system.info(inner))
+
+        try:
+            return self.call("read", path, request)
+        except NotFoundError:
+            return None
+
+    def entries(self, path: str) -> dict[str, Entry]:
+        def request(system: Any, inner: str) -> dict[str, Entry]:
+            system.invalidate_cache(inner)
+            # Versions are left out: a listing may spell them otherwise than `stat` does.
+            return {
+                posixpath.basename(name): FOLDER if item["type"] == "directory" else Entry("file")
+                for item in system.ls(inner, detail=True)
+                if (name := item["name"].rstrip("/")) != inner.rstrip("/") and "?" not in name
+            }
+
+        try:
+            return self.call("list", path, request)
+        except NotFoundError:
+            return {}
+
+    def read_into(self, path: str, entry: Entry, offset: int, buffer: memoryview) -> None:
+        def request(system: Any, inner: str) -> None:
+            if type(system).cat_file is fsspec.AbstractFileSystem.cat_file:
+                with system.open(inner, "rb", cache_type="none") as file:  # no reading ahead
+                    file.seek(offset)
+                    data = file.read(len(buffer))
+            else:
+                data = system.cat_file(inner, start=offset, end=offset + len(buffer))
+            # fsspec has no conditional read, so the version is asked for afterwards.
+            if self.stat(path) != entry:
+                raise self.changed(path)
+            if len(data) > len(buffer):
+                raise StorageError(
+                    f"The server of {self.url.shown(path)} does not send parts of files. "
+                    "Download the checkpoint first."
+                )
+            if len(data) < len(buffer):
+                raise ConnectionError("the data was cut short")
+            buffer[:] = data
+
+        self.call("read", path, request)
+
+    def call(self, action: str, path: str, request: Callable[[Any, str], R]) -> R:
+        """Run `request` on the file system and its own name for `path`, with retries."""
+        serial = any(link.scheme in _NOT_THREAD_SAFE | _CACHES for link in self.url.links)
+
+        def once() -> R:
+            with _one_at_a_time if serial else nullcontext():
+                system = self._system()
+                return request(system, self._inner(system, path))
+
+        return self.attempt(action, path, once)
+
+    def _inner(self, system: Any, path: str) -> str:
+        inner: str = system._strip_protocol(self.url.main.private(path))
+        return inner
+
+    def _system(self) -> Any:
+        if "system" not in self.__dict__:
+            for link in self.url.links:
+                _require_protocol(link.scheme if "://" in link.public else "file")
+            chain = "::".join(link.private(link.public) for link in self.url.links)
+            self.__dict__["system"] = fsspec.core.url_to_fs(chain)[0]
+        return self.__dict__["system"]
+
+    def _entry(self, info: dict[str, Any]) -> Entry:
+        if info["type"] == "directory":
+            return FOLDER
+        versions = (info[key] for key in _VERSION_KEYS + _VERSION_KEYS_TOO if info.get(key))
+        return Entry("file", info.get("size"), str(next(versions, "")))
+
+    def fault(self, error: Exception) -> Fault:
+        # The deepest cause is the most exact: HTTP's file system calls every failure "not found".
+        for each in reversed(list(_causes(error))):
+            cause = f"{type(each).__name__}: {each}"
+            status = getattr(each, "status", None) or getattr(each, "code", None)
+            if isinstance(status, int) and status >= 400:
+                return fault_of_status(status, f"the server answered {status}")
+            if isinstance(each, PermissionError):
+                return Fault("denied", cause)
+            if (
+                isinstance(each, ConnectionError | TimeoutError)
+                or getattr(each, "errno", None) in _TRANSIENT_NUMBERS
+                or _TRANSIENT_CLASSES & {kind.__name__ for kind in type(each).__mro__}
+            ):
+                return Fault("transient", cause)
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            return Fault("missing", "it does not exist")
+        return Fault("fatal", f"{type(error).__name__}: {error}")
+
+
+@frozen(slots=False)
+class WebClient(FsspecClient):
+    """HTTP, where a folder is a page of links, which often leaves out names such as `.metadata`."""
+
+    lists_everything = False
+
+    def _entry(self, info: dict[str, Any]) -> Entry:
+        return FOLDER if info.get("mimetype") == "text/html" else super()._entry(info)
+
+    def entries(self, path: str) -> dict[str, Entry]:
+        return super().entries(f"{path}/") if self.stat(path) == FOLDER else {}
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _require_protocol(scheme: str) -> None:
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        raise UnsupportedError(f"{scheme}:// needs a package that is missing. {error}") from error
+    except ValueError as error:
+        raise UnsupportedError(f"{scheme}:// is not a kind of URL that fsspec knows.") from error

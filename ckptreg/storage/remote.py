@@ -1,0 +1,195 @@
+"""Files behind a network, where a request costs as much as a megabyte does.
+
+So each folder is listed once, and small reads are served from pages. Both are remembered only for
+as long as the checkpoint that was opened: opening it again sees the store as it is then.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any, Generic, Literal, TypeVar
+
+from attrs import field, frozen
+
+from ckptreg.errors import DamagedError, NotFoundError, StorageError, UnsupportedError
+from ckptreg.state.source import Source
+from ckptreg.storage.client import FOLDER, Client, DeniedError, Entry
+from ckptreg.storage.store import Store, split_parent
+from ckptreg.storage.urls import S3_SCHEMES, Url
+
+V = TypeVar("V")
+
+_IN_FLIGHT = 32
+_PAGE = 64 << 10  # takes about as long to fetch as one byte does
+_PAGES_KEPT = 4 * _IN_FLIGHT
+_CHEAP_GAP = 1 << 20  # at 50 MB/s a connection and 20 ms a request
+_LONGEST_MERGE = 256 << 10
+
+
+class _Answers(Generic[V]):
+    """Each question is asked once, however many threads want to know."""
+
+    def __init__(self, kept: int | None = None) -> None:
+        """With a limit on what is kept, failures are not kept either."""
+        self._kept, self._lock = kept, threading.Lock()
+        self._answers: dict[Hashable, Future[V]] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._answers
+
+    def get(self, key: Hashable, ask: Callable[[], V]) -> V:
+        mine: Future[V] = Future()
+        with self._lock:
+            answer = self._answers[key] = self._answers.pop(key, mine)
+            if self._kept and len(self._answers) > self._kept:
+                del self._answers[next(iter(self._answers))]
+        if answer is mine:
+            try:
+                mine.set_result(ask())
+            except BaseException as error:
+                mine.set_exception(error)
+                if self._kept:
+                    with self._lock:
+                        self._answers.pop(key, None)
+        return answer.result()
+
+
+@frozen
+class RemoteStore(Store):
+    client: Client
+    # Failures are remembered too, or every reader would wait out the same retries in detection.
+    _entries: _Answers[Entry | None] = field(factory=_Answers, init=False, eq=False, repr=False)
+    _folders: _Answers[dict[str, Entry]] = field(factory=_Answers, init=False, eq=False, repr=False)
+    pages: _Answers[bytearray] = field(
+        factory=lambda: _Answers(_PAGES_KEPT), init=False, eq=False, repr=False
+    )
+
+    concurrency = _IN_FLIGHT
+
+    @staticmethod
+    def of(url: Url) -> "RemoteStore":
+        if len(url.links) == 1 and url.main.scheme in S3_SCHEMES:
+            try:
+                from ckptreg.storage.s3 import S3Client
+            except ImportError as error:
+                raise UnsupportedError(
+                    f"{url.main.public} needs the s3 extra: pip install 'ckptreg[s3]'."
+                ) from error
+            return RemoteStore(S3Client(url))
+        from ckptreg.storage.filesystems import FsspecClient, WebClient
+
+        web = url.main.scheme in ("http", "https")
+        return RemoteStore(WebClient(url) if web else FsspecClient(url))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteStore, (self.client,)
+
+    def shown(self, path: str) -> str:
+        return self.client.url.shown(path)
+
+    def kind(self, path: str) -> Literal["file", "folder"] | None:
+        entry = self._entry(path)
+        return entry.kind if entry else None
+
+    def names(self, path: str) -> list[str]:
+        return list(self._folder(path))
+
+    def open(self, path: str) -> Source:
+        entry = self._entry(path)
+        if entry and entry.kind == "file" and entry.size is None:
+            entry = self._entries.get((path, "in full"), lambda: self.client.stat(path))
+        if entry is None:
+            raise NotFoundError(f"{self.shown(path)} does not exist.")
+        if entry.kind != "file":
+            raise DamagedError(f"{self.shown(path)} is not a regular file.")
+        if entry.size is None:
+            raise StorageError(f"The server does not tell the size of {self.shown(path)}.")
+        return RemoteFile(self.shown(path), entry.size, entry.version, path, self)
+
+    def _folder(self, path: str) -> dict[str, Entry]:
+        return self._folders.get(path, lambda: self.client.entries(path))
+
+    def _entry(self, path: str) -> Entry | None:
+        return self._entries.get(path, lambda: self._look_up(path))
+
+    def _look_up(self, path: str) -> Entry | None:
+        parent, name = split_parent(path)
+        if name and (parent in self._entries or parent in self._folders):
+            if self._entry(parent) != FOLDER:
+                if not parent.endswith("://"):
+                    return None
+            elif self.client.lists_everything:
+                return self._folder(parent).get(name)
+        try:
+            entry = self.client.stat(path)
+        except DeniedError:
+            # Rights are often given under a prefix, of which the folder's own name falls short.
+            if self._folder(path):
+                return FOLDER
+            raise
+        return entry or (FOLDER if self._folder(path) else None)
+
+
+@frozen(cache_hash=True)
+class RemoteFile(Source):
+    name: str
+    size: int
+    version: str
+    path: str
+    store: RemoteStore = field(repr=False)
+
+    @property
+    def cheap_gap(self) -> int:
+        return _CHEAP_GAP
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.require(offset, len(buffer))
+        if len(buffer) > _PAGE:
+            self._fetch_into(offset, buffer)
+            return
+        while buffer:
+            part = memoryview(self._page(offset // _PAGE))[offset % _PAGE :][: len(buffer)]
+            buffer[: len(part)] = part
+            buffer, offset = buffer[len(part) :], offset + len(part)
+
+    def read_each(self, offsets: Sequence[int], size: int) -> list[bytes]:
+        groups: list[list[int]] = []
+        for offset in sorted(set(offsets)):
+            self.require(offset, size)
+            if not groups or offset - groups[-1][0] > _LONGEST_MERGE:
+                groups.append([])
+            groups[-1].append(offset)
+
+        def fetch(group: list[int]) -> list[tuple[int, bytes]]:
+            start, span = group[0], group[-1] + size - group[0]
+            data = self.read(start, span) if self.size <= _PAGE else self._fetch(start, span)
+            return [(offset, bytes(data[offset - start :][:size])) for offset in group]
+
+        found = {at: data for group in _header_readers().map(fetch, groups) for at, data in group}
+        return [found[offset] for offset in offsets]
+
+    def _page(self, index: int) -> bytearray:
+        start = index * _PAGE
+        size = min(_PAGE, self.size - start)
+        return self.store.pages.get((self, index), lambda: self._fetch(start, size))
+
+    def _fetch(self, offset: int, size: int) -> bytearray:
+        data = bytearray(size)
+        self._fetch_into(offset, memoryview(data))
+        return data
+
+    def _fetch_into(self, offset: int, buffer: memoryview) -> None:
+        entry = Entry("file", self.size, self.version)
+        self.store.client.read_into(self.path, entry, offset, buffer)
+
+
+def _header_readers() -> ThreadPoolExecutor:
+    """One pool for all files, as many files are parsed at once. Threads do not survive a fork."""
+    return _pool_of(os.getpid())
+
+
+@cache
+def _pool_of(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_IN_FLIGHT, "ckptreg-headers")

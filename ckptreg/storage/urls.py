@@ -1,0 +1,107 @@
+"""URLs, taken apart so that their credentials are never shown, saved or sent to another process."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import unquote
+
+from attrs import field, frozen
+
+# A secret key may hold a slash, so `key:se/cret@` is a login. `host:80/a@b` and an ARN are not.
+_LOGIN = re.compile(r"(?!arn:)(?:[^/]*|[^/:]+:(?!\d*/)[^@]*)@")
+_S3_LOGIN = re.compile(r"(?!arn:)[^/:]+:[^@]*@")
+_URL_IN_TEXT = re.compile(r"[a-zA-Z][\w+.-]*://[^\s'\"]*")
+_WEB = ("http", "https")
+S3_SCHEMES = ("s3", "s3a")
+_SHORTEST_SECRET = 4  # hiding a shorter one would only garble the message
+
+
+def is_url(text: str) -> bool:
+    return "://" in text
+
+
+@frozen
+class Link:
+    """One URL of a chain."""
+
+    public: str
+    login: str = field(default="", repr=False, eq=False)
+    """`user:password`, or a token."""
+    query: str = field(default="", repr=False, eq=False)
+    """With its question mark. It may be a signature."""
+
+    @staticmethod
+    def parse(text: str) -> "Link":
+        scheme, separator, rest = text.partition("://")
+        if not separator:
+            return Link(text)
+        scheme, login, query = scheme.lower(), "", ""
+        found = (scheme in S3_SCHEMES and _S3_LOGIN.match(rest)) or _LOGIN.match(rest)
+        # Elsewhere than on the web, a lone name is a user or a container, and is needed as it is.
+        if found and (":" in found[0] or scheme in _WEB):
+            login, rest = found[0][:-1], rest[found.end() :]
+        if mark := re.search(r"\?" if scheme in _WEB else r"\?[\w.-]+=", rest):
+            rest, query = rest[: mark.start()], rest[mark.start() :]
+        return Link(f"{scheme}://{rest}", login, query)
+
+    @property
+    def scheme(self) -> str:
+        return self.public.partition("://")[0]
+
+    @property
+    def user_and_password(self) -> tuple[str, str]:
+        user, _, password = self.login.partition(":")
+        return unquote(user), unquote(password)
+
+    def private(self, public: str) -> str:
+        """A URL of the same place, with these credentials."""
+        return (
+            public.replace("://", f"://{self.login}@", 1) if self.login else public
+        ) + self.query
+
+    @property
+    def secrets(self) -> list[str]:
+        values = [pair.partition("=")[2] for pair in self.query.split("&")]
+        written = [self.login, self.query[1:], *self.login.split(":", 1), *values]
+        return [*written, *map(unquote, written)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Link, (self.public,)
+
+
+@frozen
+class Url:
+    """fsspec's chain of URLs, such as `zip://step_9::s3://bucket/run.zip`. Most have one link."""
+
+    links: tuple[Link, ...]
+
+    @staticmethod
+    def parse(text: str) -> "Url":
+        parts = re.split(r"::(?![^/]*\])", text)  # not inside an IPv6 address
+        return Url(tuple(map(Link.parse, parts)))
+
+    @property
+    def main(self) -> Link:
+        """The link whose path names the file."""
+        return next(link for link in self.links if is_url(link.public))
+
+    def shown(self, path: str) -> str:
+        """The whole chain, with `path` for the main link."""
+        return "::".join(path if link is self.main else link.public for link in self.links)
+
+    @property
+    def secrets(self) -> list[str]:
+        return [secret for link in self.links for secret in link.secrets]
+
+
+def redacted(text: str, secrets: Iterable[str] = ()) -> str:
+    """A message without `secrets`, and without the credentials of any URL in it."""
+
+    def public(found: re.Match[str]) -> str:
+        return "::".join(link.public for link in Url.parse(found[0]).links)
+
+    text = _URL_IN_TEXT.sub(public, text)
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return text
