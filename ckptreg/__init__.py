@@ -1,5 +1,6 @@
 """Convert training checkpoints between formats and parallel layouts, bit for bit."""
 
+from ckptreg import transforms
 from ckptreg.api.catalog import formats, register
 from ckptreg.api.reading import read
 from ckptreg.api.report import Report
@@ -23,5 +24,6 @@ __all__ = [
     "hookimpl",
     "read",
     "register",
+    "transforms",
     "write",
 ]

@@ -12,16 +12,17 @@ from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.flat import Flat
 from ckptreg.state.layout import Layout
 from ckptreg.state.notes import Note
+from ckptreg.state.pruning import pruned
 
 
 def fitted(checkpoint: Checkpoint, writer: Writer, layout: Layout) -> Checkpoint:
     can, name, world_size = writer.abilities, writer.name, layout.world_size
     _require_names(checkpoint, writer, layout)
-    notes = [note for note in checkpoint.notes if note.unless_format != name]
+    notes = []
 
     def drop(what: str, **emptied: Any) -> Checkpoint:
         notes.append(Note("dropped", f"{name} cannot hold {what}."))
-        return evolve(checkpoint, **emptied)
+        return pruned(checkpoint, **emptied)
 
     if checkpoint.optimizer and not can.optimizer:
         checkpoint = drop("the optimizer state", optimizer=None)
@@ -51,10 +52,12 @@ def fitted(checkpoint: Checkpoint, writer: Writer, layout: Layout) -> Checkpoint
             raise UnsupportedError(f"{name} has no dtype for {some(unfit)}.")
     if foreign := trees.foreign_names(checkpoint.parts()):
         message = (
-            f"Objects kept as they were, which weights_only=True refuses: {some(foreign, 20)}."
+            f"Objects kept as they were, which weights_only=True refuses: {some(foreign, 20)}. "
+            "--plain makes plain data of them."
         )
         notes.append(Note("info", message))
-    return evolve(checkpoint, notes=notes)
+    earlier = (note for note in checkpoint.notes if note.unless_format != name)
+    return evolve(checkpoint, notes=(*earlier, *notes))
 
 
 def _require_names(checkpoint: Checkpoint, writer: Writer, layout: Layout) -> None:

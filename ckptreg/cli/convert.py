@@ -6,6 +6,7 @@ from cyclopts import Parameter
 
 import ckptreg
 from ckptreg.cli import flags, terminal
+from ckptreg.cli.transform_flags import TransformFlags
 from ckptreg.engine.settings import DEFAULT_MEMORY
 from ckptreg.sizes import format_size
 
@@ -28,6 +29,7 @@ def convert(
         list[str] | None,
         Parameter(name=["-w", "--write-option"], help="KEY=VALUE for the writer. May be repeated."),
     ] = None,
+    changes: TransformFlags | None = None,
     strict: Annotated[bool, Parameter(help="Refuse if there would be any warning.")] = False,
     dry_run: Annotated[bool, Parameter(help="Plan and check, but write nothing.")] = False,
     overwrite: Annotated[bool, Parameter(help="Replace a checkpoint that is at DST.")] = False,
@@ -49,6 +51,7 @@ def convert(
             rules=rules or (),
             src_options=flags.pairs("-r", read_options),
             dst_options=flags.pairs("-w", write_options),
+            transforms=changes.transforms() if changes else (),
             strict=strict,
             dry_run=dry_run,
             overwrite=overwrite,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 
-from ckptreg.state.tensor import Elementwise
+from ckptreg.state.tensor import Elementwise, Shard
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -14,6 +15,13 @@ if TYPE_CHECKING:
 
 @frozen(repr=False)
 class Cast(Elementwise):
+    label: str | None = None
+    """What the report calls it if values overflow. None does not look for any."""
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        return [Shard(shard.box, self.region(shard.box), shard.rank) for shard in self.base.shards]
+
     def apply(self, values: NDArray[Any], out: NDArray[Any]) -> None:
         from ckptreg.state.torch_bridge import wrap
 

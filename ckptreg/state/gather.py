@@ -38,6 +38,10 @@ class Gatherer:
         """Every byte comes through here."""
         source.read_into(offset, buffer)
 
+    def apply(self, tensor: views.Elementwise, box: Box, values: Array, out: Array) -> None:
+        """Every value that changes comes through here."""
+        tensor.apply(values, out)
+
     def array(self, tensor: Tensor) -> Array:
         """The bits of a whole tensor, in a new array."""
         out = np.empty(tensor.shape, _BITS[tensor.dtype.itemsize])
@@ -158,10 +162,10 @@ class Gatherer:
             part = part_of(out, band.relative_to(box))
             with self.load(tensor.base, band) as values:
                 if part.flags.c_contiguous:
-                    tensor.apply(values.reshape(-1), part.reshape(-1))
+                    self.apply(tensor, band, values.reshape(-1), part.reshape(-1))
                 else:
                     with self.scratch((math.prod(band.sizes),), tensor.dtype) as result:
-                        tensor.apply(values.reshape(-1), result)
+                        self.apply(tensor, band, values.reshape(-1), result)
                         part[...] = result.reshape(band.sizes)
 
 

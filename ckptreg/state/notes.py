@@ -6,6 +6,9 @@ from attrs import frozen
 
 from ckptreg.state.tensor import Tensor
 
+Part = Literal["optimizer", "extra", "rank-state"]
+"""What can be left out of a checkpoint as a whole."""
+
 
 @frozen
 class Note:
@@ -19,6 +22,8 @@ class Note:
     message: str
     unless_format: str | None = None
     """A target format for which the note does not hold."""
+    about: Part | None = None
+    """A part that takes the note with it when it is left out."""
 
 
 @frozen

@@ -1,9 +1,34 @@
 """Raw bits, read as the numbers that they stand for."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ckptreg.state.dtypes import DType
 from ckptreg.state.gather import Array
+
+_SLICE = 1 << 16
+_INFINITY_BITS = {
+    "float16": 0x7C00,
+    "bfloat16": 0x7F80,
+    "float32": 0xFF << 23,
+    "float64": 0x7FF << 52,
+}
+
+
+def slices(size: int) -> Iterator[slice]:
+    """Parts of a flat block that are small enough for temporaries not to count."""
+    return (slice(start, start + _SLICE) for start in range(0, size, _SLICE))
+
+
+def surely_finite(bits: Array, dtype: DType) -> bool:
+    """A quick test that there is no NaN or infinity. It gives up on the rarer float dtypes."""
+    if (infinity := _INFINITY_BITS.get(dtype.name)) is None:
+        return dtype.kind not in ("float", "complex")
+    # The greatest signed value shows positive ones, and the greatest unsigned value negative ones.
+    sign = 1 << (8 * dtype.itemsize - 1)
+    positive, negative = int(bits.view(f"<i{dtype.itemsize}").max()), int(bits.max())
+    return positive < infinity and negative < sign | infinity
 
 
 def as_numbers(bits: Array, dtype: DType) -> Array:

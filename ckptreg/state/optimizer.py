@@ -11,8 +11,11 @@ from ckptreg.state.tensor import Tensor
 
 Key = str | int
 
+MASTER = "master"
+"""The slot for the full-precision copy of a low-precision parameter."""
+
 # These always have their parameter's shape, so they can show that names were attached wrongly.
-_SHAPED_SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "master")
+_SHAPED_SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", MASTER)
 
 
 @frozen
@@ -33,6 +36,10 @@ class Optimizer:
     @property
     def is_positional(self) -> bool:
         return any(isinstance(key, int) for key in self.keys)
+
+    @property
+    def masters(self) -> dict[Key, Tensor]:
+        return {k: s[MASTER] for k, s in self.state.items() if isinstance(s.get(MASTER), Tensor)}
 
     def rekeyed(self, rekey: Callable[[Any], Key]) -> "Optimizer":
         return evolve(

@@ -175,12 +175,12 @@ class Tensor:
         shape = Box.whole(self.shape).along(dim, 0, len(picked)).sizes
         return Take(self.dtype, shape, self, dim, picked)
 
-    def cast(self, dtype: object) -> Tensor:
-        """Round as `torch.Tensor.to` does."""
+    def cast(self, dtype: object, label: str | None = None) -> Tensor:
+        """Round as `torch.Tensor.to` does. Given a `label`, a conversion reports overflows."""
         from ckptreg.state.elementwise import Cast
 
         dtype = as_dtype(dtype)
-        return self if dtype == self.dtype else Cast(dtype, self.shape, self)
+        return self if dtype == self.dtype else Cast(dtype, self.shape, self, label)
 
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}, {self.shape})"
@@ -285,6 +285,11 @@ class Parameter(Marked):
     """What was saved as a `torch.nn.Parameter`."""
 
     requires_grad: bool
+
+    def cast(self, dtype: object, label: str | None = None) -> Tensor:
+        base = self.base.cast(dtype, label)
+        trainable = self.requires_grad and base.dtype.kind in ("float", "complex")
+        return self if base is self.base else Parameter(base.dtype, self.shape, base, trainable)
 
 
 @frozen(repr=False)

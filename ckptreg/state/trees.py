@@ -59,11 +59,15 @@ def tensors(tree: Any) -> Iterator[tuple[Path, Tensor]]:
     return ((path, node) for path, node in walk(tree) if isinstance(node, Tensor))
 
 
+def is_harmless(named: Global) -> bool:
+    return named in _HARMLESS
+
+
 def foreign_names(tree: Any) -> list[str]:
     """The classes and functions in `tree` for which `weights_only=True` would refuse it."""
     found: set[str] = set()
     for _, node in walk(tree):
-        if isinstance(node, Global) and node not in _HARMLESS:
+        if isinstance(node, Global) and not is_harmless(node):
             found.add(str(node))
         elif isinstance(node, frozenset):
             found.add("builtins.frozenset")

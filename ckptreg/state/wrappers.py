@@ -15,3 +15,21 @@ def unwrapped(saved_names: Iterable[str]) -> dict[str, str]:
     while plain and all(name.startswith("module.") for name in plain.values()):
         plain = {saved: name.removeprefix("module.") for saved, name in plain.items()}
     return plain if len(set(plain.values())) == len(plain) else {saved: saved for saved in plain}
+
+
+def rewrapped(saved: str, old: str, new: str) -> str:
+    """The name `new`, inside the wrappers that `old` was `saved` in."""
+    olds, news = old.split("."), new.split(".")
+    shared = next(
+        (i for i, pair in enumerate(zip(olds, news, strict=False)) if len({*pair}) > 1), 0
+    )
+    at = len(olds)
+    for segment in reversed(saved.split(".")):
+        if at and segment == olds[at - 1]:
+            at -= 1
+        else:
+            # A wrapper keeps its distance from whichever end of the name did not change.
+            news.insert(
+                at if at <= shared else max(shared, at + new.count(".") - old.count(".")), segment
+            )
+    return ".".join(news)

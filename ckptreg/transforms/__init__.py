@@ -1,0 +1,14 @@
+"""Lazy changes to a checkpoint, for `convert(transforms=[...])`. docs/transforms.md has each.
+
+A transform is any function from a `Checkpoint` to a `Checkpoint`. These read no tensor, and each
+leaves a note of what it did.
+"""
+
+from ckptreg.transforms.casting import cast
+from ckptreg.transforms.plain import plain
+from ckptreg.transforms.renaming import rename
+from ckptreg.transforms.selection import drop, exclude, only
+from ckptreg.transforms.tying import tie
+from ckptreg.transforms.weights import use_weights
+
+__all__ = ["cast", "drop", "exclude", "only", "plain", "rename", "tie", "use_weights"]

@@ -1,0 +1,51 @@
+"""What transforms have in common."""
+
+from collections.abc import Callable, Collection, Iterable
+from fnmatch import fnmatchcase
+
+from attrs import evolve
+
+from ckptreg.errors import OptionError, nearest
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.notes import Note
+
+Transform = Callable[[Checkpoint], Checkpoint]
+
+
+def noted(checkpoint: Checkpoint, message: str) -> Checkpoint:
+    """A change that was asked for is `info`, so that `strict` allows it."""
+    return evolve(checkpoint, notes=(*checkpoint.notes, Note("info", message)))
+
+
+def parameter_names(checkpoint: Checkpoint) -> list[str]:
+    """The model's names, and the optimizer's: it may have been saved without its model."""
+    keys = checkpoint.optimizer.keys if checkpoint.optimizer else []
+    names = [*checkpoint.model, *checkpoint.module_state, *keys]
+    return [name for name in dict.fromkeys(names) if isinstance(name, str)]
+
+
+def matching(globs: Iterable[str], names: Collection[str], flag: str) -> set[str]:
+    """The names that any glob matches. A name matches itself, whatever characters it has."""
+    found: set[str] = set()
+    for glob in globs:
+        matches = {name for name in names if name == glob or fnmatchcase(name, glob)}
+        if not matches:
+            raise OptionError(f"{flag} {glob!r} matches nothing. {suggestion(glob, names)}")
+        found |= matches
+    return found
+
+
+def suggestion(glob: str, names: Collection[str]) -> str:
+    """Globs match whole names, which is the usual surprise."""
+    for wider in (f"{glob}*", f"*{glob}", f"*{glob}*"):
+        if any(fnmatchcase(name, wider) for name in names):
+            return f"Did you mean {wider!r}?"
+    return nearest(glob, names)
+
+
+def require_named_optimizer(checkpoint: Checkpoint, flag: str) -> None:
+    if checkpoint.optimizer and checkpoint.optimizer.is_positional:
+        raise OptionError(
+            f"{flag} needs the optimizer's parameters by name, and it has only positions. "
+            "Give -r param_names=FILE, or --drop optimizer."
+        )

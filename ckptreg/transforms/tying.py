@@ -1,0 +1,70 @@
+"""Declaring that two names are one weight."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from attrs import evolve
+
+from ckptreg.errors import OptionError, nearest
+from ckptreg.state import trees
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.notes import Comparison
+from ckptreg.transforms.base import Transform, noted
+from ckptreg.transforms.selection import without_keys
+
+
+def tie(one: str, other: str) -> Transform:
+    """Make two model tensors one. The conversion is refused unless they hold the same bits."""
+
+    def transform(checkpoint: Checkpoint) -> Checkpoint:
+        for name in (one, other):
+            if name not in checkpoint.model:
+                hint = nearest(name, checkpoint.model)
+                raise OptionError(f"--tie names {name!r}, which the model lacks. {hint}")
+        if one == other:
+            raise OptionError(f"--tie needs two names, and has {one!r} twice.")
+        return noted(tied(checkpoint, one, other), f"{one} and {other} are tied, as asked.")
+
+    return transform
+
+
+def tied(checkpoint: Checkpoint, one: str, other: str) -> Checkpoint:
+    model, aliases = checkpoint.model, checkpoint.aliases
+    roots = {aliases.get(one, one), aliases.get(other, other)}
+    first, *later = (name for name in model if aliases.get(name, name) in roots)
+    problem = f"{one} and {other} cannot be tied"
+    comparisons = [
+        comparison
+        for name in later
+        for comparison in _equal(model[first], model[name], f"{problem}: they are not equal")
+    ]
+
+    optimizer = checkpoint.optimizer
+    if optimizer and (keys := [key for key in (first, *later) if key in optimizer.keys]):
+        # An optimizer has one entry for a tied weight.
+        state = optimizer.state
+        kept, *others = sorted(keys, key=lambda key: key not in state)
+        problem += ": their optimizer state differs, so add --drop optimizer"
+        for key in filter(state.__contains__, others):
+            comparisons += _equal(dict(state[kept]), dict(state[key]), problem)
+        optimizer = without_keys(optimizer, others).rekeyed(lambda k: first if k == kept else k)
+    return evolve(
+        checkpoint,
+        model={**model, **dict.fromkeys(later, model[first])},
+        aliases={k: v for k, v in aliases.items() if k != first} | dict.fromkeys(later, first),
+        optimizer=optimizer,
+        comparisons=(*checkpoint.comparisons, *comparisons),
+    )
+
+
+def _equal(left: Any, right: Any, problem: str) -> Iterator[Comparison]:
+    """Refuse what differs on its face, and leave the tensors' values to the engine."""
+    pairs = []
+
+    def alike(a: Any, b: Any) -> bool:
+        pairs.append((a, b))
+        return (a.dtype, a.shape) == (b.dtype, b.shape)
+
+    if not trees.same(left, right, alike):
+        raise OptionError(f"{problem} ({left!r:.80} against {right!r:.80}).")
+    return (Comparison(a, b, problem, fatal=True) for a, b in pairs if a != b)

@@ -1,0 +1,104 @@
+"""Taking another copy of the weights as the model: the fp32 masters, or a moving average."""
+
+import re
+from collections.abc import Mapping
+
+from attrs import evolve
+
+from ckptreg.errors import OptionError, some
+from ckptreg.state import trees
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.notes import Note
+from ckptreg.state.optimizer import MASTER
+from ckptreg.state.tensor import Tensor
+from ckptreg.state.wrappers import unwrapped
+from ckptreg.transforms.base import Transform, noted
+
+_EMA = re.compile(r"(?<![a-z])ema(?![a-z])|EMA")
+_ONLINE = "online_model"  # ema-pytorch saves the live weights beside their average
+
+
+def use_weights(which: str) -> Transform:
+    """Take `"master"` or `"ema"` weights, or those under a dotted key of the extra state.
+
+    A tensor that has no such copy, as buffers and frozen parameters do not, keeps its value.
+    """
+
+    def transform(checkpoint: Checkpoint) -> Checkpoint:
+        if which == MASTER:
+            return masters_as_weights(checkpoint)
+        key, weights = _saved_copy(checkpoint, which)
+        checkpoint = _with_weights(checkpoint, weights, f"the weights under {key!r}")
+        if checkpoint.optimizer and checkpoint.optimizer.masters:
+            message = (
+                f"The optimizer's master weights are not those under {key!r}, "
+                "and a job that resumes will go back to them. Add --drop optimizer."
+            )
+            stale = Note("warning", message, about="optimizer")
+            checkpoint = evolve(checkpoint, notes=(*checkpoint.notes, stale))
+        return checkpoint
+
+    return transform
+
+
+def masters_as_weights(checkpoint: Checkpoint) -> Checkpoint:
+    """Move each `master` slot into the model."""
+    optimizer = checkpoint.optimizer
+    if optimizer is None or not optimizer.masters:
+        if any(t.dtype.kind == "float" and t.dtype.itemsize < 4 for t in checkpoint.model.values()):
+            raise OptionError("This checkpoint has no master weights. Leave out --weights master.")
+        return noted(checkpoint, "There are no master weights: the model is in full precision.")
+    if optimizer.is_positional:
+        raise OptionError("The master weights have only positions. Give -r param_names=FILE.")
+    rest = {k: {n: v for n, v in s.items() if n != MASTER} for k, s in optimizer.state.items()}
+    state = {key: slots for key, slots in rest.items() if slots or not optimizer.state[key]}
+    masters = {str(key): master for key, master in optimizer.masters.items()}
+    checkpoint = evolve(checkpoint, optimizer=evolve(optimizer, state=state))
+    return _with_weights(checkpoint, masters, "the master weights")
+
+
+def _with_weights(checkpoint: Checkpoint, weights: Mapping[str, Tensor], what: str) -> Checkpoint:
+    aliases = checkpoint.aliases
+    for name, tensor in weights.items():
+        if (shape := checkpoint.model.get(name, tensor).shape) != tensor.shape:
+            raise OptionError(f"{name} has shape {shape}, and among {what} it has {tensor.shape}.")
+    tied = {aliases.get(name, name): tensor for name, tensor in weights.items()}
+    names = dict.fromkeys([*checkpoint.model, *weights])
+    taken = {k: weights.get(k, tied[aliases.get(k, k)]) for k in names if aliases.get(k, k) in tied}
+    message = f"The model is {what}."
+    if kept := [name for name in names if name not in taken]:
+        message += f" These are not among them, and keep their values: {some(kept)}."
+    return noted(evolve(checkpoint, model={**checkpoint.model, **taken}), message)
+
+
+def _saved_copy(checkpoint: Checkpoint, which: str) -> tuple[str, Mapping[str, Tensor]]:
+    copies = _copies(checkpoint)
+    if which == "ema":
+        keys = [key for key in copies if _EMA.search(key) and _ONLINE not in key]
+    else:
+        keys = [key for key in copies if f"{key}.".startswith(f"{which}.")]
+    keys = [which] if which in keys else keys
+    if len(keys) > 1:
+        raise OptionError(f"There are several such weights. Give --weights one of: {some(keys)}.")
+    if not keys:
+        others = f"Copies of the model are under: {some(copies)}." if copies else ""
+        raise OptionError(
+            f"--weights {which} finds nothing. "
+            + (others or "The extra state has no tensors under the model's names.")
+        )
+    return keys[0], copies[keys[0]]
+
+
+def _copies(checkpoint: Checkpoint) -> dict[str, dict[str, Tensor]]:
+    """The dotted keys of the extra state under which there are tensors with the model's names."""
+    saved = {trees.dotted(path): tensor for path, tensor in trees.tensors(dict(checkpoint.extra))}
+    names = unwrapped(saved)
+    copies: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in saved.items():
+        parts = names[key].split(".")
+        # The longest ending counts: `ema.head.bias` is `head.bias`, even if there is a `bias`.
+        for at in range(1, len(parts)):
+            if (name := ".".join(parts[at:])) in checkpoint.model:
+                copies.setdefault(".".join(parts[:at]), {})[name] = tensor
+                break
+    return copies
