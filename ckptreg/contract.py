@@ -86,6 +86,13 @@ class Writer(ABC):
     suffixes: ClassVar[tuple[str, ...]] = ()
     """File name endings that mean this format."""
 
+    def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
+        """The checkpoint as the output will read back, with a note for whatever that loses.
+
+        For what `abilities` cannot say, such as state that the format must add. `plan` gets it.
+        """
+        return checkpoint
+
     @abstractmethod
     def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
         """Say which files to make from which bytes. Write nothing. Side files are added for you."""

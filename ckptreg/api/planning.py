@@ -56,6 +56,7 @@ def plan_output(
     )
     checkpoint = fitted(checkpoint, writer, asked)
     with blaming(offer, f"plan {dst}"):
+        checkpoint = writer.fit(checkpoint, target)
         plan = writer.plan(checkpoint, target)
         _check(plan)
     plan = _with_side_files(plan, checkpoint, writer, target.layout)

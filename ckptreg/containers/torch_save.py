@@ -47,6 +47,17 @@ def _root(archive: ZipArchive) -> str | None:
     return pickles[0].removesuffix("data.pkl") if pickles else None
 
 
+def torch_save_name(source: Source) -> str | None:
+    """The name, less its extension, that the file was saved under, if it records one.
+
+    It shows a rank's file that was copied over another's.
+    """
+    if source.read(0, min(source.size, len(MAGIC))) != MAGIC:
+        return None
+    name = (_root(ZipArchive(source)) or "").removesuffix("/")
+    return None if name in ("", "archive") else name
+
+
 def _load_zip(source: Source) -> Any:
     archive = ZipArchive(source)
     if (root := _root(archive)) is None:
@@ -122,9 +133,10 @@ def _legacy_ids(storage: Callable[[Any, str, int, Any], Any]) -> Callable[[Any],
     return load
 
 
-def plan_torch_save(tree: Any, device: str = "cpu") -> list[Segment]:
+def plan_torch_save(tree: Any, device: str = "cpu", name: str = "archive") -> list[Segment]:
     """The segments of a torch.save zip of `tree`. Equal views share a storage, and so stay tied.
 
+    `name` is what `torch_save_name` will give.
     `.format_version` is left out: with it, torch would compute offsets instead of reading them.
     """
     keys: dict[Any, tuple[str, Tensor]] = {}
@@ -139,9 +151,9 @@ def plan_torch_save(tree: Any, device: str = "cpu") -> list[Segment]:
     pickled = dumps(tree, substitute)
     return plan_zip(
         [
-            ("archive/data.pkl", [pickled]),
-            ("archive/byteorder", [b"little"]),
-            *((f"archive/data/{key}", [tensor]) for key, tensor in keys.values()),
-            ("archive/version", [b"3\n"]),
+            (f"{name}/data.pkl", [pickled]),
+            (f"{name}/byteorder", [b"little"]),
+            *((f"{name}/data/{key}", [tensor]) for key, tensor in keys.values()),
+            (f"{name}/version", [b"3\n"]),
         ]
     )

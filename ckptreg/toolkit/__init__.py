@@ -12,7 +12,12 @@ from ckptreg.containers.safetensors import (
     plan_safetensors,
 )
 from ckptreg.containers.torch_pickle import subclass_of
-from ckptreg.containers.torch_save import is_torch_save, load_torch_save, plan_torch_save
+from ckptreg.containers.torch_save import (
+    is_torch_save,
+    load_torch_save,
+    plan_torch_save,
+    torch_save_name,
+)
 from ckptreg.containers.zip import ZipArchive, plan_zip
 from ckptreg.contract import Abilities, Confidence, Match, Reader, Target, Writer
 from ckptreg.errors import DamagedError, NotFoundError, OptionError, UnsupportedError, some
@@ -40,6 +45,14 @@ from ckptreg.toolkit.flat import (
     load_schema,
     rank_slice,
     with_schema,
+)
+from ckptreg.toolkit.masters import (
+    master_of,
+    rounds_to,
+    shared_step,
+    step_count,
+    step_tensor,
+    with_masters,
 )
 from ckptreg.toolkit.parameters import distributed, map_parameters, require_rules
 from ckptreg.toolkit.pickles import dump_tree, load_tree
@@ -138,6 +151,7 @@ __all__ = [
     "load_torch_save",
     "load_tree",
     "map_parameters",
+    "master_of",
     "option",
     "parse_size",
     "parsing",
@@ -149,13 +163,19 @@ __all__ = [
     "rank_slice",
     "replicated",
     "require_rules",
+    "rounds_to",
     "safetensors_entries",
     "separate_rank_state",
     "settings_of",
+    "shared_step",
     "some",
+    "step_count",
+    "step_tensor",
     "subclass_of",
+    "torch_save_name",
     "tree_from_checkpoint",
     "trees",
+    "with_masters",
     "with_param_names",
     "with_rank_state",
     "with_schema",

@@ -1,0 +1,134 @@
+"""For trainers that keep an fp32 master of each weight. docs/master-weights.md has the rule."""
+
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+from attrs import evolve
+
+from ckptreg.errors import OptionError, UnsupportedError, some
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.elementwise import Cast
+from ckptreg.state.notes import Note
+from ckptreg.state.optimizer import Key, Optimizer
+from ckptreg.state.tensor import Tensor
+
+_SAMPLE = 64  # elements; by chance, unrelated values agree in far fewer
+
+
+def with_masters(checkpoint: Checkpoint) -> Checkpoint:
+    """The optimizer as such a trainer keeps it: only trained parameters, each with its `master`.
+
+    They are under their first names. A member of a group that has no state, where others have
+    some, is taken for frozen. A group that is left with no member goes.
+    """
+    if (optimizer := checkpoint.optimizer) is None:
+        return checkpoint
+    optimizer = _by_first_name(optimizer, checkpoint)
+    stateful = {key for key, slots in optimizer.state.items() if slots}
+    state: dict[Key, dict[str, Any]] = {}
+    groups, widened, notes = [], [], list(checkpoint.notes)
+    for group in optimizer.param_groups:
+        members = [
+            name
+            for name in dict.fromkeys(group["params"])
+            if name not in state and (name in stateful or not stateful)
+            if checkpoint.model[name].numel
+        ]
+        for name in members:
+            slots = state[name] = dict(optimizer.state.get(name, {}))
+            master = master_of(slots.get("master", checkpoint.model[name]), name)
+            if "master" not in slots and isinstance(master, Cast):
+                widened.append(name)
+            slots["master"] = master
+        if members:
+            groups.append({**group, "params": members})
+    if frozen := [key for key in optimizer.keys if key not in stateful and key not in state]:
+        notes.append(Note("info", f"Taken for frozen, having no optimizer state: {some(frozen)}."))
+    if lost := sorted(stateful - state.keys(), key=str):
+        message = f"The optimizer state of {some(lost)}, which is empty or in no group."
+        notes.append(Note("dropped", message))
+    if empty := len(optimizer.param_groups) - len(groups):
+        notes.append(Note("dropped", f"{empty} parameter group(s) with nothing to train."))
+    if widened:
+        message = f"The source has no master weights, so {some(widened, 3)} are widened to fp32."
+        notes.append(Note("info", message))
+    held = evolve(optimizer, state=state, param_groups=groups) if groups else None
+    return evolve(checkpoint, optimizer=held, notes=notes)
+
+
+def _by_first_name(optimizer: Optimizer, checkpoint: Checkpoint) -> Optimizer:
+    if optimizer.is_positional:
+        raise OptionError(
+            "The target needs the optimizer's parameters by name. "
+            "Give -r param_names=FILE, or --drop optimizer."
+        )
+    if unknown := [key for key in optimizer.keys if key not in checkpoint.model]:
+        raise UnsupportedError(
+            f"The optimizer has {some(unknown)}, which the model lacks, and the target keeps "
+            "state only beside its weight. Use --drop optimizer."
+        )
+    return optimizer.rekeyed(lambda name: checkpoint.aliases.get(name, name))
+
+
+def master_of(weight: Tensor, name: str) -> Tensor:
+    """`weight` in fp32. If this conversion narrows it from fp32, the values before that."""
+    if isinstance(weight, Cast) and weight.base.dtype.name == "float32":
+        return weight.base
+    if weight.dtype.kind != "float" or weight.dtype.itemsize > 4:
+        raise UnsupportedError(
+            f"{name} is {weight.dtype}, which an fp32 master weight cannot hold. "
+            "Narrow it with --dtype, or use --drop optimizer."
+        )
+    return weight.cast("float32")
+
+
+def rounds_to(master: Tensor, weight: Tensor) -> bool:
+    """Whether the first and last few values of an fp32 `master` round to those of `weight`.
+
+    It shows whether the two belong together, at the price of four small reads and no torch.
+    """
+    if master.shape != weight.shape or master.dtype.name != "float32":
+        return False
+    size = min(_SAMPLE, master.numel)
+    return all(
+        _rounded(master.flatten().narrow(0, start, size), weight.dtype.name)
+        == weight.flatten().narrow(0, start, size).tobytes()
+        for start in {0, master.numel - size}
+    )
+
+
+def _rounded(values: Tensor, dtype: str) -> bytes:
+    import numpy as np
+
+    if dtype == "bfloat16":
+        bits = np.frombuffer(values.tobytes(), "<u4")
+        return bytes(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2"))
+    if dtype == "float16":
+        with np.errstate(all="ignore"):
+            return np.frombuffer(values.tobytes(), "<f4").astype("<f2").tobytes()
+    return values.cast(dtype).tobytes()
+
+
+def step_count(step: Any) -> int:
+    """A `step` slot as a number. Torch's optimizers keep a tensor, and fused ones an integer."""
+    return int(step.item() if isinstance(step, Tensor) else step)
+
+
+def step_tensor(step: Any) -> Tensor:
+    """A `step` slot as torch's optimizers keep it."""
+    if isinstance(step, Tensor):
+        return step
+    return Tensor.from_bytes(struct.pack("<f", step), "float32", ())
+
+
+def shared_step(optimizer: Optimizer, names: Iterable[str]) -> tuple[Any, list[Note]]:
+    """The one `step` to keep for `names`, or None, and a note if some have taken fewer."""
+    steps = {n: optimizer.state[n]["step"] for n in names if "step" in optimizer.state[n]}
+    counted = {id(step): step for step in steps.values()}
+    counts = {identity: step_count(step) for identity, step in counted.items()}
+    most = max(steps.values(), key=lambda step: counts[id(step)], default=None)
+    if behind := [name for name, step in steps.items() if counts[id(step)] != counts[id(most)]]:
+        message = f"The step counts of {some(behind)}: they get their group's, {counts[id(most)]}."
+        return most, [Note("dropped", message)]
+    return most, []
