@@ -65,10 +65,10 @@ def _require_names(checkpoint: Checkpoint, writer: Writer, layout: Layout) -> No
     sizes = {flat.parts for flat in flats.values()}
     if not flats or (writer.abilities.flat and sizes == {layout.size("tp")}):
         return
-    needy = f"Going from tp={max(sizes)} to {layout}" if writer.abilities.flat else writer.name
+    change = f"Going from tp={max(sizes)} to tp={layout.size('tp')}"
     raise OptionError(
-        f"{needy} needs the names and shapes of what lies in {some(flats, 3)}, and the files "
-        "do not have them. Give them with -r schema=FILE."
+        f"{change if writer.abilities.flat else writer.name} needs whole, named parameters, and "
+        f"these are flat: {some(flats, 3)}. {next(iter(flats.values())).remedy}"
     )
 
 

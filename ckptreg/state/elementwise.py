@@ -29,6 +29,18 @@ class Cast(Elementwise):
 
 
 @frozen(repr=False)
+class Scale(Elementwise):
+    """float32 values, each multiplied by `factor`."""
+
+    factor: float
+
+    def apply(self, values: NDArray[Any], out: NDArray[Any]) -> None:
+        products = out.view("<f4")
+        products[:] = values.view("<f4")
+        products *= self.factor
+
+
+@frozen(repr=False)
 class ByteSwap(Elementwise):
     """Big-endian elements, made little-endian."""
 

@@ -4,6 +4,8 @@ from attrs import frozen
 
 from ckptreg.state.tensor import Elementwise, Marked, Tensor
 
+_ASK_FOR_SCHEMA = "The files do not name their contents. Give the names with -r schema=FILE."
+
 
 @frozen(repr=False)
 class Flat(Marked):
@@ -11,10 +13,12 @@ class Flat(Marked):
 
     parts: int = 1
     """How many tensor-parallel ranks' equally long flat parameters lie in it, one after another."""
+    remedy: str = _ASK_FOR_SCHEMA
+    """Why it stays flat and which option changes that, for a writer that needs names."""
 
     @staticmethod
-    def of(tensor: Tensor, parts: int = 1) -> "Flat":
-        return Flat(tensor.dtype, tensor.shape, tensor, parts)
+    def of(tensor: Tensor, parts: int = 1, remedy: str | None = None) -> "Flat":
+        return Flat(tensor.dtype, tensor.shape, tensor, parts, remedy or _ASK_FOR_SCHEMA)
 
     @staticmethod
     def find(tensor: Tensor) -> "Flat | None":

@@ -182,6 +182,13 @@ class Tensor:
         dtype = as_dtype(dtype)
         return self if dtype == self.dtype else Cast(dtype, self.shape, self, label)
 
+    def scaled(self, factor: float) -> Tensor:
+        """What `tensor.float() * factor` is in torch."""
+        from ckptreg.state.elementwise import Scale
+
+        wide = self.cast("float32")
+        return wide if factor == 1 else Scale(wide.dtype, self.shape, wide, factor)
+
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}, {self.shape})"
 

@@ -51,6 +51,16 @@ class FlatUnit:
             offset += math.prod(shape)
         return tensors
 
+    def spread(self, value: Any, name: str) -> dict[str, Any]:
+        """Each parameter's share of an optimizer slot: its part of a tensor, or a scalar."""
+        if not isinstance(value, Tensor):
+            return dict.fromkeys(self.names, value)
+        if value.ndim:
+            return self.cut(value, name)
+        # One view would be saved as one storage, and a step would then count once for each sharer.
+        data = value.tobytes()
+        return {param: Tensor.from_bytes(data, value.dtype, ()) for param in self.names}
+
     def fills(self, flat: Tensor) -> bool:
         """Whether `flat` is these parameters and then only zeros. It reads the padding."""
         if flat.ndim != 1 or not 0 <= flat.numel - self.numel <= _MOST_PADDING:
@@ -175,13 +185,9 @@ def cut_optimizer(optimizer: Optimizer, schema: Schema) -> Optimizer:
         if not isinstance(key, str) or key not in schema:
             state[key] = slots
             continue
-        cuts = {
-            slot: schema[key].cut(value, f"The {slot} of {key}")
-            for slot, value in slots.items()
-            if isinstance(value, Tensor) and value.ndim
-        }
+        shares = {k: schema[key].spread(value, f"The {k} of {key}") for k, value in slots.items()}
         for name in schema[key].names:
-            state[name] = {k: cuts[k][name] if k in cuts else v for k, v in slots.items()}
+            state[name] = {slot: share[name] for slot, share in shares.items()}
 
     def members(keys: Iterable[Any]) -> list[Key]:
         return [name for key in keys for name in (schema[key].names if key in schema else [key])]

@@ -83,3 +83,13 @@ def test_a_named_format_asks_for_a_schema_even_after_a_cast(tmp_path):
     for source in checkpoint, cast:
         with pytest.raises(kit.OptionError, match="-r schema=FILE"):
             ckptreg.write(source, tmp_path / "out", "safetensors")
+
+
+def test_parameters_do_not_share_the_tensor_of_their_step(tmp_path):
+    checkpoint = nameless(arange(12))
+    optimizer = evolve(checkpoint.optimizer, state={"flat": {"step": lazy(torch.tensor(7.0))}})
+    named = kit.with_schema(evolve(checkpoint, optimizer=optimizer), kit.load_schema(SCHEMA))
+    ckptreg.write(named, tmp_path / "out.pt", "fsdp-full")
+    state = torch.load(tmp_path / "out.pt")["optimizer_state_dict"]["state"]
+    state["w"]["step"] += 1
+    assert (state["w"]["step"], state["b"]["step"]) == (8, 7)
