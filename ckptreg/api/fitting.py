@@ -1,10 +1,10 @@
 """Fitting a checkpoint to what a format can hold. Whatever goes is named in a note."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from attrs import evolve
 
+from ckptreg.api.rank_policy import with_rank_state_fitted
 from ckptreg.contract import Writer
 from ckptreg.errors import OptionError, UnsupportedError, some
 from ckptreg.state import trees
@@ -15,8 +15,10 @@ from ckptreg.state.notes import Note
 from ckptreg.state.pruning import pruned
 
 
-def fitted(checkpoint: Checkpoint, writer: Writer, layout: Layout) -> Checkpoint:
-    can, name, world_size = writer.abilities, writer.name, layout.world_size
+def fitted(
+    checkpoint: Checkpoint, writer: Writer, layout: Layout, keeps_layout: bool
+) -> Checkpoint:
+    can, name = writer.abilities, writer.name
     _require_names(checkpoint, writer, layout)
     notes = []
 
@@ -26,23 +28,14 @@ def fitted(checkpoint: Checkpoint, writer: Writer, layout: Layout) -> Checkpoint
 
     if checkpoint.optimizer and not can.optimizer:
         checkpoint = drop("the optimizer state", optimizer=None)
+    if not keeps_layout:
+        _require_slot_shapes(checkpoint, writer)
     if (checkpoint.extra or checkpoint.module_state) and not can.extra:
         keys = some([*checkpoint.extra, *checkpoint.module_state], 10)
         checkpoint = drop(f"the extra state: {keys}", extra={}, module_state={})
 
-    if ranks := checkpoint.rank_state:
-        state = f"the state of each rank ({some(_leaves(ranks[0]))})"
-        if not (can.rank_state or can.extra):
-            checkpoint = drop(state, rank_state=())
-        elif not can.rank_state:
-            extra = trees.merged(checkpoint.extra, ranks[0])
-            checkpoint = drop(f"{state}: only rank 0's is kept", extra=extra, rank_state=())
-        elif len(ranks) != world_size:
-            message = (
-                f"The world size goes from {len(ranks)} to {world_size}, so {state} is rank 0's."
-            )
-            notes.append(Note("warning", message))
-            checkpoint = evolve(checkpoint, rank_state=[ranks[0]] * world_size)
+    checkpoint, changes = with_rank_state_fitted(checkpoint, writer, layout, keeps_layout)
+    notes += changes
 
     if can.dtypes is not None:
         unfit = [
@@ -72,9 +65,12 @@ def _require_names(checkpoint: Checkpoint, writer: Writer, layout: Layout) -> No
     )
 
 
-def _leaves(state: Mapping[Any, Any], path: trees.Path = ()) -> Iterator[str]:
-    for key, value in state.items():
-        if isinstance(value, dict) and value and not path:
-            yield from _leaves(value, (key,))
-        else:
-            yield trees.dotted((*path, key))
+def _require_slot_shapes(checkpoint: Checkpoint, writer: Writer) -> None:
+    """Beside named parameters, flat optimizer state fits only the ranks that saved it."""
+    state = checkpoint.optimizer.state if checkpoint.optimizer else {}
+    flats = [flat for _, tensor in trees.tensors(dict(state)) if (flat := Flat.find(tensor))]
+    if flats and not any(map(Flat.find, checkpoint.model.values())):
+        raise OptionError(
+            f"The optimizer's state is flat, and this {writer.name} needs its shapes. "
+            f"{flats[0].remedy} --drop optimizer leaves it out."
+        )

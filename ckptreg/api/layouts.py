@@ -10,12 +10,17 @@ from ckptreg.errors import OptionError, some
 from ckptreg.registry import registry
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.layout import Layout, Rule
+from ckptreg.state.source_rules import carried_rules
 
 LayoutLike = Layout | Mapping[str, int] | str
 
 
 def target_layout(
-    checkpoint: Checkpoint, writer: Writer, asked: Layout, rules: tuple[Rule, ...]
+    checkpoint: Checkpoint,
+    writer: Writer,
+    asked: Layout,
+    rules: tuple[Rule, ...],
+    same_format: bool,
 ) -> Layout:
     """`asked`, ruled by its own rules, then `rules`, then the source's, then the architecture's."""
     axes = writer.abilities.axes
@@ -25,7 +30,15 @@ def target_layout(
         able = f"Its axes are {some(sorted(axes))}." if axes else "It holds whole tensors."
         raise OptionError(f"{writer.name} cannot be split over {some(unfit)}. {able}")
     source = checkpoint.layout or Layout()
-    layout = asked.with_rules(rules).with_rules(source.rules)
+    # A reference's shapes tell how to join parts. Only the splits that they led to serve a writer.
+    given = [rule for rule in (*asked.rules, *rules) if rule.shape is None]
+    # Rules for an optimizer's positions would not follow parameters that `given` places anew.
+    carried = [
+        rule
+        for rule in carried_rules(source, asked, same_format)
+        if rule.shape is None and not (given and rule.match.isdecimal())
+    ]
+    layout = evolve(asked, rules=(*given, *carried))
     if layout.world_size > 1:
         layout = layout.with_rules(architecture_rules(checkpoint))
     return evolve(layout, mesh_names={**source.mesh_names, **asked.mesh_names})

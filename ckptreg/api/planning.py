@@ -50,11 +50,11 @@ def plan_output(
         name=location.name,
         is_folder=dst.endswith(("/", os.sep)) or location.is_dir(),
         options=make_options(writer.Options, options, f"{writer.name} writer"),
-        layout=target_layout(checkpoint, writer, asked, rules),
+        layout=target_layout(checkpoint, writer, asked, rules, same_format),
         same_format=same_format,
         keeps_layout=keeps_layout,
     )
-    checkpoint = fitted(checkpoint, writer, asked)
+    checkpoint = fitted(checkpoint, writer, asked, keeps_layout)
     with blaming(offer, f"plan {dst}"):
         checkpoint = writer.fit(checkpoint, target)
         plan = writer.plan(checkpoint, target)

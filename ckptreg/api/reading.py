@@ -14,6 +14,8 @@ from ckptreg.registry import registry
 from ckptreg.state.checkpoint import Checkpoint, Origin
 from ckptreg.state.layout import Layout, Rule
 from ckptreg.state.notes import Note
+from ckptreg.state.rank_state import separated
+from ckptreg.state.source_rules import with_shapes_resolved
 from ckptreg.state.tensor import Tensor
 from ckptreg.storage.location import Location, PathLike
 
@@ -56,11 +58,14 @@ def open_checkpoint(
     with blaming(offer, f"read {location}"):
         checkpoint = reader.read(location, parsed)
         _check(checkpoint)
+    if checkpoint.layout and isinstance(used := getattr(parsed, "rules", ()), tuple):
+        layout = with_shapes_resolved(checkpoint.layout, checkpoint.model, used)
+        checkpoint = attrs.evolve(checkpoint, layout=layout)
     if sidecar.rules:
         layout = (checkpoint.layout or Layout()).with_rules(sidecar.rules)
         checkpoint = attrs.evolve(checkpoint, layout=layout)
     return attrs.evolve(
-        sidecar.applied_to(checkpoint),
+        separated(sidecar.applied_to(checkpoint)),
         notes=(*notes, *checkpoint.notes),
         origin=Origin(location.path, reader.name, reason, dict(location.opened)),
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from attrs import Factory, frozen
+from attrs import Factory, evolve, frozen
 
 from ckptreg.state import trees
 from ckptreg.state.layout import Layout
@@ -82,9 +82,10 @@ class Checkpoint:
 
     def to_state_dict(self) -> dict[Any, Any]:
         """Read everything into torch tensors, nested as it was saved, without wrapper segments."""
-        from ckptreg.state import envelope, torch_bridge
+        from ckptreg.state import envelope, rank_state, torch_bridge
 
-        tree: dict[Any, Any] = torch_bridge.real_tree(envelope.pack(self))
+        extra = rank_state.pooled(self.extra, rank_state.families(self.rank_state)[0])
+        tree: dict[Any, Any] = torch_bridge.real_tree(envelope.pack(evolve(self, extra=extra)))
         return tree
 
     def parts(self) -> dict[str, Any]:

@@ -2,15 +2,18 @@
 
 import fnmatch
 import math
+import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 from attrs import Factory, evolve, field, frozen
 
 from ckptreg import limits
 from ckptreg.errors import DamagedError, OptionError, some
-from ckptreg.state.box import Box, Shape, chunk
+from ckptreg.state.box import Shape
+from ckptreg.state.cut import Cut
 from ckptreg.state.tensor import Shard, Tensor
 
 # These two need no rule: `dp` cuts dim 0 of whatever the other axes leave, `replicate` nothing.
@@ -41,6 +44,8 @@ class Rule:
     placements: Placements = field(factory=dict, hash=False)
     mesh: tuple[str, ...] | None = None
     """The sub-mesh that these tensors live on; () makes them plain. Other axes hold copies."""
+    shape: Shape | None = None
+    """The full shape in a reference model, from which `Layout.join` tells how parts were cut."""
 
 
 @frozen
@@ -51,6 +56,8 @@ class Layout:
     rules: Sequence[Rule] = field(default=(), hash=False, repr=False)
     mesh_names: Mapping[str, str] = field(default=Factory(dict), hash=False, repr=False)
     """What the job's `DeviceMesh` calls an axis, where that is not the axis's own name."""
+    defaults: Sequence[Rule] = field(default=(), hash=False, repr=False)
+    """Rules that yield to all others, also to those that are added later."""
 
     def __attrs_post_init__(self) -> None:
         if not all(type(size) is int and size > 0 for size in self.axes.values()):
@@ -72,6 +79,20 @@ class Layout:
                 )
             axes[match[1]] = int(match[2])
         return Layout(axes)
+
+    @staticmethod
+    def from_fsdp_config(
+        config: Mapping[str, Any] | str | os.PathLike[str], world_size: int
+    ) -> "Layout":
+        """The layout of `world_size` ranks under an xtuner-style config, or a JSON file of one."""
+        from ckptreg.state.fsdp_config import FsdpConfig
+
+        return FsdpConfig.load(config).layout(world_size)
+
+    @property
+    def mesh_dim_names(self) -> tuple[str, ...]:
+        """The axes as the job's `DeviceMesh` names them."""
+        return tuple(self.mesh_names.get(axis, axis) for axis in self.axes)
 
     @property
     def world_size(self) -> int:
@@ -100,10 +121,10 @@ class Layout:
         needy = self.model_axes
         missing: dict[str, list[str]] = {}
         for name in names if needy else ():
-            stated, mesh = self._stated(name)
-            for axis in needy:
-                if axis in mesh and axis not in stated:
-                    missing.setdefault(axis, []).append(name)
+            axes = self._unstated(name)
+            # A reference shape can stand in for the rule of one axis.
+            for axis in axes if len(axes) > 1 or self._reference_shape(name) is None else ():
+                missing.setdefault(axis, []).append(name)
         return missing
 
     def require_rules(self, names: Iterable[str]) -> None:
@@ -111,6 +132,16 @@ class Layout:
             raise OptionError(
                 f"No rule says how {axis!r} splits {some(missing)}. Give one with --rules."
             )
+
+    def has_own_rule(self, name: str) -> bool:
+        """Whether a rule spells out `name`, and is no glob."""
+        return name in self._index[0]
+
+    def is_plain(self, name: str) -> bool | None:
+        """Whether `name` is on no mesh at all, as buffers are. None if no rule gives its mesh."""
+        if any(rule.mesh is not None for rule in self._matching(name)):
+            return not self._stated(name)[1]
+        return None
 
     def placements(self, name: str, ndim: int) -> dict[str, Split | None]:
         """How each axis of its mesh, in mesh order, places the tensor called `name`."""
@@ -144,6 +175,10 @@ class Layout:
 
     def join(self, name: str, parts: Sequence[Tensor]) -> Tensor:
         """The tensor of which `parts` are what each rank holds: the inverse of `Cut.local`."""
+        if len(parts) != self.world_size:
+            raise DamagedError(f"{name} has {len(parts)} parts, and {self} needs one a rank.")
+        if (full := self._reference_shape(name)) is not None and len(self._unstated(name)) == 1:
+            return self._ruled_by_shape(name, full, parts).join(name, parts)
         placements = self.placements(name, parts[0].ndim)
         shape = list(parts[0].shape)
         if any(part.ndim != len(shape) for part in parts):
@@ -165,19 +200,54 @@ class Layout:
             shards += [Shard(box, part.region(local), rank) for box, local in cut.boxes(rank)]
         return Tensor.from_shards(parts[0].dtype, shape, shards, name)
 
+    def _ruled_by_shape(self, name: str, full: Shape, parts: Sequence[Tensor]) -> "Layout":
+        """A layout for `name` alone, with the split that turns `full` into the parts' shapes."""
+        (axis,), (stated, mesh) = self._unstated(name), self._stated(name)
+        for split in [None, *map(Split, range(len(full)))]:
+            layout = Layout(self.axes, [Rule(name, {**stated, axis: split}, tuple(mesh))])
+            cut = layout.cut(name, full)
+            if all(part.shape == cut.local_shape(rank) for rank, part in enumerate(parts)):
+                return layout
+        raise OptionError(
+            f"{name} has shape {full} in the reference, and no split of that under {self} gives "
+            f"the parts' shapes: {some(part.shape for part in parts)}."
+        )
+
+    def _reference_shape(self, name: str) -> Shape | None:
+        return next((rule.shape for rule in self._matching(name) if rule.shape is not None), None)
+
+    def _unstated(self, name: str) -> list[str]:
+        stated, mesh = self._stated(name)
+        return [axis for axis in self.model_axes if axis in mesh and axis not in stated]
+
     def _stated(self, name: str) -> tuple[Placements, Collection[str]]:
+        stated: dict[str, Split | None] = {}
+        mesh: Collection[str] | None = None
+        for rule in self._matching(name):
+            if mesh is None and rule.mesh is not None:
+                mesh = {*rule.mesh, *(axis for axis, split in stated.items() if split)}
+            for axis, split in rule.placements.items():
+                known = stated.setdefault(axis, split)
+                # A source's own placements do not know of heads, which an architecture does.
+                if known and split and known.dim == split.dim and not known.heads:
+                    stated[axis] = evolve(known, heads=split.heads)
+        return stated, self.axes if mesh is None else mesh
+
+    def _matching(self, name: str) -> list[Rule]:
         exact, globs = self._index
-        matching = {*exact.get(name, ()), *(index for index, glob in globs if glob.match(name))}
-        rules = [self.rules[index] for index in sorted(matching)]
-        stated = {axis: split for rule in rules[::-1] for axis, split in rule.placements.items()}
-        return stated, next((rule.mesh for rule in rules if rule.mesh is not None), self.axes)
+        found = {*exact.get(name, ()), *(index for index, glob in globs if glob.match(name))}
+        return [self._all_rules[index] for index in sorted(found)]
+
+    @cached_property
+    def _all_rules(self) -> Sequence[Rule]:
+        return (*self.rules, *self.defaults)
 
     @cached_property
     def _index(self) -> tuple[dict[str, list[int]], list[tuple[int, re.Pattern[str]]]]:
         """A source's own placements are one rule a tensor, too many to try in turn."""
         exact: dict[str, list[int]] = {}
         globs = []
-        for index, rule in enumerate(self.rules):
+        for index, rule in enumerate(self._all_rules):
             exact.setdefault(rule.match, []).append(index)
             if re.search(r"[*?\[]", rule.match):
                 globs.append((index, re.compile(fnmatch.translate(rule.match))))
@@ -185,63 +255,3 @@ class Layout:
 
     def __str__(self) -> str:
         return ",".join(f"{axis}={size}" for axis, size in self.axes.items()) or "one rank"
-
-
-@frozen
-class Cut:
-    """Which elements of one tensor each rank of a layout holds."""
-
-    layout: Layout
-    shape: Shape
-    splits: tuple[tuple[str, Split], ...]
-    """The axes that cut, in the order in which they do."""
-
-    def local_shape(self, rank: int) -> Shape:
-        return tuple(sum(size for _, size in runs) for runs in self._runs(rank))
-
-    def boxes(self, rank: int) -> list[tuple[Box, Box]]:
-        """Each box that `rank` holds, in the global tensor and in its local one."""
-        whole = Box.whole(self.shape)
-        pairs = [(whole, whole)]
-        for dim, runs in enumerate(self._runs(rank)):
-            if runs != [(0, self.shape[dim])]:
-                pairs = [
-                    (box.along(dim, offset, size), local.along(dim, at, size))
-                    for box, local in pairs
-                    for at, offset, size in _numbered(runs)
-                ]
-        return pairs
-
-    def local(self, tensor: Tensor, rank: int) -> Tensor:
-        """What `rank` holds of `tensor`."""
-        for dim, runs in enumerate(self._runs(rank)):
-            tensor = Tensor.concat([tensor.narrow(dim, *run) for run in runs], dim)
-        return tensor
-
-    def _runs(self, rank: int) -> list[list[tuple[int, int]]]:
-        """For each dim, the offsets and sizes held. There is always one, be it empty."""
-        coordinate = self.layout.coordinate(rank)
-        held = [[(0, length)] for length in self.shape]
-        for axis, split in self.splits:
-            runs, kept, start = held[split.dim], [], 0
-            length = sum(size for _, size in runs)
-            for share in split.sections:
-                section = length * share // sum(split.sections)
-                skip, size = chunk(section, self.layout.axes[axis], coordinate[axis])
-                kept += _part_of_runs(runs, start + skip, start + skip + size)
-                start += section
-            held[split.dim] = kept or [(self.shape[split.dim], 0)]
-        return held
-
-
-def _numbered(runs: list[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
-    """Each run's position in the joined runs, its offset and its size."""
-    at = 0
-    for offset, size in runs:
-        yield at, offset, size
-        at += size
-
-
-def _part_of_runs(runs: list[tuple[int, int]], start: int, stop: int) -> list[tuple[int, int]]:
-    clipped = ((o - at, max(at, start), min(at + n, stop)) for at, o, n in _numbered(runs))
-    return [(shift + low, high - low) for shift, low, high in clipped if low < high]

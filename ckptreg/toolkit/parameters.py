@@ -54,7 +54,10 @@ def map_parameters(
 
 def require_rules(checkpoint: Checkpoint, layout: Layout) -> None:
     """Refuse, naming them all, the parameters for which `layout` does not know the split."""
-    if layout.model_axes and checkpoint.optimizer and checkpoint.optimizer.is_positional:
+    state = checkpoint.optimizer.state if checkpoint.optimizer else {}
+    positions = [str(key) for key in state if isinstance(key, int)]
+    placed = all(map(layout.has_own_rule, positions)) and not layout.uncovered(positions)
+    if layout.model_axes and not placed:
         raise OptionError(
             f"Splitting over {layout.model_axes[0]} needs the optimizer's parameters by name. "
             "Give -r param_names=FILE, or --drop optimizer."
