@@ -2,6 +2,9 @@
 
 from ckptreg import transforms
 from ckptreg.api.catalog import formats, register
+from ckptreg.api.checking import check
+from ckptreg.api.diffing import diff
+from ckptreg.api.digesting import digest
 from ckptreg.api.reading import read
 from ckptreg.api.report import Report
 from ckptreg.api.writing import convert, write
@@ -19,7 +22,10 @@ __all__ = [
     "Optimizer",
     "Report",
     "Tensor",
+    "check",
     "convert",
+    "diff",
+    "digest",
     "formats",
     "hookimpl",
     "read",

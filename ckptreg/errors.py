@@ -1,11 +1,14 @@
 """Everything that ckptreg raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class CkptregError(Exception):
     """The base of every refusal. Its message is written for the user, and says what to try."""
+
+    others: Sequence["CkptregError"] = ()
+    """What was wrong with further files that were tried along with this one."""
 
 
 class NotFoundError(CkptregError, FileNotFoundError):

@@ -30,9 +30,13 @@ def with_ties_settled(checkpoint: Checkpoint, settings: Settings, compare: bool)
 
 
 def replica_comparisons(checkpoint: Checkpoint) -> Iterator[Comparison]:
+    return (comparison for _, comparison in labelled_replicas(checkpoint))
+
+
+def labelled_replicas(checkpoint: Checkpoint) -> Iterator[tuple[str, Comparison]]:
     seen: set[int] = set()
     for label, tensor in checkpoint.tensors():
         for kept, copy in replicas(tensor, seen):
             problem = f"The replicas of {label} disagree, and rank {kept.rank}'s is kept"
             if kept.data != copy.data:
-                yield Comparison(kept.data, copy.data, problem)
+                yield label, Comparison(kept.data, copy.data, problem)

@@ -15,6 +15,12 @@ ReadOptions = Annotated[
     Parameter(name=["-r", "--read-option"], help="KEY=VALUE for the reader. May be repeated."),
 ]
 Rules = Annotated[str | None, Parameter(help="A TOML file that says how tensors are split.")]
+OnlyLabels = Annotated[
+    list[str] | None, Parameter(help="Only what matches a glob, such as model or 'layers.0.*'.")
+]
+ExcludeLabels = Annotated[
+    list[str] | None, Parameter(help="All but what matches a glob, such as extra/rng.")
+]
 MaxMemory = Annotated[str, Parameter(help="The budget for tensor bytes, such as 64M.")]
 Jobs = Annotated[int | None, Parameter(help="Threads. By default one a core, from 2 to 8.")]
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]

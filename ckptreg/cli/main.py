@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from ckptreg.cli import terminal
+from ckptreg.cli.check import check
 from ckptreg.cli.convert import convert
+from ckptreg.cli.diff import diff
+from ckptreg.cli.digest import digest
 from ckptreg.cli.formats import formats
 from ckptreg.cli.inspect import inspect
 from ckptreg.errors import CkptregError
@@ -21,7 +24,7 @@ app = App(
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
 )
-for command in convert, inspect, formats:
+for command in convert, inspect, check, diff, digest, formats:
     app.command(command)
 
 

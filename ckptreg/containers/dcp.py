@@ -100,6 +100,9 @@ class _Reading:
         places = {}
         for index, place in metadata.pop("storage_data").items():
             places[index.state["fqn"], index.state.get("offset")] = place.state
+        # Each file's last item first, so that every file that is absent or short gets named.
+        in_order = sorted(places.values(), key=lambda place: place["offset"])
+        self._folder.map(self._locate, {p["relative_path"]: p for p in in_order}.values())
         for key, entry in metadata.pop("state_dict_metadata").items():
             if type(key) is not str:
                 raise TypeError("a key is not text")

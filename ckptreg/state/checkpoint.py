@@ -7,7 +7,7 @@ from attrs import Factory, evolve, frozen
 
 from ckptreg.state import trees
 from ckptreg.state.layout import Layout
-from ckptreg.state.notes import Comparison, Note
+from ckptreg.state.notes import Comparison, FileSum, Note
 from ckptreg.state.optimizer import Optimizer
 from ckptreg.state.source import Source
 from ckptreg.state.tensor import Tensor, view_key
@@ -69,6 +69,7 @@ class Checkpoint:
     notes: Sequence[Note] = ()
     comparisons: Sequence[Comparison] = ()
     """Besides those of replicas and ties, which need no asking."""
+    file_sums: Sequence[FileSum] = ()
     origin: Origin | None = None
 
     @staticmethod

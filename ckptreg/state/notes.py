@@ -1,9 +1,10 @@
-"""What a conversion has to tell its user."""
+"""What a conversion or a check has to find out, and to tell its user."""
 
 from typing import Literal
 
 from attrs import frozen
 
+from ckptreg.state.source import Source
 from ckptreg.state.tensor import Tensor
 
 Part = Literal["optimizer", "extra", "rank-state"]
@@ -36,3 +37,34 @@ class Comparison:
     """What it means if they differ, as a sentence without its full stop."""
     fatal: bool = False
     """Whether a difference stops the conversion. If not, it is a warning."""
+
+
+@frozen
+class FileSum:
+    """A hash of a whole file, as a list beside it records. `check` finds out whether it holds."""
+
+    file: Source
+    algorithm: str
+    """Its name in `hashlib`, such as `md5`."""
+    expected: str
+    """In hex digits."""
+    listed_in: str
+
+    def mismatch(self, found: str) -> str:
+        return (
+            f"{self.file.name} is not the file that {self.listed_in} lists: "
+            f"its {self.algorithm.upper()} is {found}, not {self.expected}."
+        )
+
+
+FaultKind = Literal[
+    "unreadable", "checksum", "replicas", "tie", "master", "not-finite", "inconsistent"
+]
+
+
+@frozen
+class Fault:
+    kind: FaultKind
+    message: str
+    tensors: tuple[str, ...] = ()
+    """The labels of those that it touches, where they are known."""

@@ -1,5 +1,6 @@
 """Trees: dicts, lists, tuples and inert records, nested around plain values and lazy tensors."""
 
+import reprlib
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +23,14 @@ _HARMLESS = {
 
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
+
+
+def brief(node: Any) -> str:
+    """A short spelling of any node, however large."""
+    try:
+        return reprlib.repr(node)
+    except ValueError:
+        return "an integer too long to print"
 
 
 def children(node: Any) -> Iterator[tuple[Any, Any]]:

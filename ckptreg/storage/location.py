@@ -6,12 +6,13 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from typing import Any, TypeVar
 
 from attrs import evolve, field, frozen
 
 from ckptreg import limits
-from ckptreg.errors import DamagedError, OptionError
+from ckptreg.errors import CkptregError, DamagedError, NotFoundError, OptionError
 from ckptreg.state.source import Source
 from ckptreg.storage.local import LocalStore
 from ckptreg.storage.store import Store, split_parent
@@ -21,6 +22,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 PathLike = str | os.PathLike[str]
 
+_MOST_ERRORS = 100
 _LITTER = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|.*\.(tmp|ckptreg-\w+)", re.I | re.S)
 
 
@@ -109,11 +111,28 @@ class Location:
             raise DamagedError(f"{self} is not valid JSON: {error}.") from error
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Parse many files' headers: at once, where the store's latency makes that faster."""
+        """Parse many files' headers: at once, where the store's latency makes that faster.
+
+        A damaged file does not stop the rest from being tried, so that `check` can name them all.
+        """
+        errors: dict[int, CkptregError] = {}
+
+        def attempt(index: int, item: T) -> Any:
+            try:
+                return function(item) if len(errors) < _MOST_ERRORS else None
+            except (DamagedError, NotFoundError) as error:
+                errors[index] = error
+
         if self.store.concurrency == 1:
-            return [function(item) for item in items]
-        with ThreadPoolExecutor(self.store.concurrency) as pool:
-            return list(pool.map(function, items))
+            results = list(map(attempt, count(), items))
+        else:
+            with ThreadPoolExecutor(self.store.concurrency) as pool:
+                results = list(pool.map(attempt, count(), items))
+        if errors:
+            first, *others = (errors[index] for index in sorted(errors))
+            first.others = (*first.others, *others)
+            raise first
+        return results
 
     def __repr__(self) -> str:
         return self.store.shown(self.path)

@@ -186,7 +186,7 @@ def test_tie_needs_equal_weights_and_equal_state(run):
     state["optimizer"]["state"]["head.weight"]["exp_avg"][0, 0] += 1
     assert "their optimizer state differs" in run(state, *flags).err
     state["model"]["head.weight"][3, 1] += 2**-20
-    assert "not equal (1 values differ" in run(state, *flags, "--drop", "optimizer").err
+    assert "not equal (1 value differs" in run(state, *flags, "--drop", "optimizer").err
     assert "not equal" in run(state, *flags, "--drop", "optimizer", "--dtype", "bf16").err
 
 

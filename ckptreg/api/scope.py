@@ -1,0 +1,42 @@
+"""Which of a checkpoint's entries `diff` and `digest` look at."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypedDict
+
+from ckptreg.engine.settings import Progress
+from ckptreg.state.trees import Path
+from ckptreg.transforms.base import matching
+
+Globs = str | Sequence[str]
+
+
+class ReadingOptions(TypedDict, total=False):
+    """The keywords that say how the reading runs, as they do for `convert`."""
+
+    max_memory: int | str
+    jobs: int | None
+    progress: Progress | None
+
+
+def label_of(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+def matched(paths: Iterable[Path], globs: Globs, flag: str) -> set[Path]:
+    """A glob matches a label, a leading part of one, or the name of the entry's parameter."""
+    if not globs:
+        return set()
+    names = {
+        path: {label_of(path[:length]) for length in range(1, len(path) + 1)}
+        | ({label_of(path[1:2])} if path[0] in ("model", "optim") else set())
+        for path in paths
+    }
+    known = sorted(set().union(*names.values()))
+    found = matching([globs] if isinstance(globs, str) else globs, known, flag)
+    return {path for path, own in names.items() if not own.isdisjoint(found)}
+
+
+def in_scope(paths: Sequence[Path], only: Globs, exclude: Globs) -> list[Path]:
+    kept = matched(paths, only, "--only") if only else set(paths)
+    kept -= matched(paths, exclude, "--exclude")
+    return [path for path in paths if path in kept]

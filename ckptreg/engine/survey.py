@@ -1,0 +1,107 @@
+"""Running steps that only read, to the end: each fault is kept, with the tensors that it touches.
+
+A conversion stops at the first bad checksum. `check`, `diff` and `digest` have to go on.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from attrs import evolve, frozen
+from zlib_ng.zlib_ng import crc32
+
+from ckptreg.engine.audit import Audit
+from ckptreg.engine.executor import run_steps
+from ckptreg.engine.settings import Settings
+from ckptreg.engine.worker import RecordPart, Step, Worker
+from ckptreg.errors import CkptregError, DamagedError, NotFoundError, some
+from ckptreg.state.box import Shape
+from ckptreg.state.dtypes import DType
+from ckptreg.state.gather import Array
+from ckptreg.state.notes import Fault, FaultKind
+from ckptreg.state.source import Extent, Source
+
+
+class Survey(NamedTuple):
+    results: dict[Any, list[Any]]
+    """For each key, the results of its steps, in order. A step that failed has none."""
+    faults: list[Fault]
+
+
+class _Witness(Worker):
+    """Borrows a worker's buffers, and keeps the checksums of one step without judging them."""
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker.scratch_bytes)
+        self._worker, self.parts = worker, list[RecordPart]()
+
+    def scratch(self, shape: Shape, dtype: DType) -> AbstractContextManager[Array]:  # type: ignore[override]
+        return self._worker.scratch(shape, dtype)
+
+    def read(self, source: Source, offset: int, buffer: memoryview) -> None:
+        source.read_into(offset, buffer)
+        if isinstance(source, Extent) and source.crc32:
+            self.parts.append(RecordPart(source, offset, len(buffer), crc32(buffer)))
+
+
+@frozen
+class _Witnessed:
+    step: Step
+
+    @property
+    def nbytes(self) -> int:
+        return self.step.nbytes
+
+    def run(self, worker: Worker) -> tuple[Any, list[RecordPart]]:
+        witness = _Witness(worker)
+        try:
+            return self.step.run(witness), witness.parts
+        except (DamagedError, NotFoundError) as error:
+            return error, []
+
+
+class Job(NamedTuple):
+    key: Any
+    label: str
+    """What faults call the tensor that the steps read. It may be empty."""
+    steps: Iterable[Step]
+
+
+def survey(jobs: Sequence[Job], settings: Settings, *, forgiving: bool = False) -> Survey:
+    """A wrong CRC32 is a fault. Bytes that cannot be read are an error, unless `forgiving`."""
+    steps = [(job, step) for job in jobs for step in job.steps]
+    results: dict[Any, list[Any]] = {job.key: [] for job in jobs}
+    unreadable: dict[str, dict[str, None]] = defaultdict(dict)
+    readers: dict[Extent, dict[str, None]] = defaultdict(dict)
+    audits: dict[Extent, Audit] = defaultdict(Audit)
+
+    def run(steps: Sequence[tuple[Job | None, Step]], settings: Settings) -> None:
+        outcomes = run_steps([_Witnessed(step) for _, step in steps], settings)
+        for (job, _), (result, parts) in zip(steps, outcomes, strict=True):
+            labels = {job.label: None} if job and job.label else {}
+            for part in parts:
+                audits[part.record].add([part])
+                readers[part.record] |= labels
+            if isinstance(result, CkptregError):
+                if not forgiving:
+                    raise result
+                unreadable[str(result)] |= labels
+            elif job:
+                results[job.key].append(result)
+
+    run(steps, settings)
+    gaps = [(None, gap) for audit in audits.values() for gap in audit.gaps(settings.block_bytes)]
+    run(gaps, evolve(settings, progress=None))
+    faults = [_fault("unreadable", message, labels) for message, labels in unreadable.items()]
+    for record, audit in audits.items():
+        try:
+            audit.finish()
+        except DamagedError as error:
+            faults.append(_fault("checksum", str(error), readers[record]))
+    return Survey(results, faults)
+
+
+def _fault(kind: FaultKind, message: str, labels: Iterable[str]) -> Fault:
+    labels = tuple(labels)
+    return Fault(kind, f"{message} It affects {some(labels)}." if labels else message, labels)
