@@ -1,10 +1,12 @@
 """Plans: what a writer asks for, as plain data. The engine carries them out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from attrs import field, frozen
 
+from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.notes import Comparison, Note
 from ckptreg.state.tensor import Tensor
 
@@ -66,3 +68,21 @@ class Plan:
     """Whether other checkpoints commonly lie in the folder, so that only a clash needs consent."""
     notes: Sequence[Note] = ()
     comparisons: Sequence[Comparison] = ()
+    holds: Checkpoint | None = None
+    """What the format's reader will find, if the writer renames, reshapes or drops anything.
+    `verify` compares the output with this, and by default with what the writer was given."""
+    read_options: Mapping[str, Any] = field(factory=dict)
+    """What that reader must be told, because the files do not say."""
+
+
+@frozen(kw_only=True)
+class Estimate:
+    """What carrying out a plan would take."""
+
+    read_bytes: int
+    """Tensor data, with that of comparisons and of verification."""
+    write_bytes: int
+    files: int
+    tasks: int
+    peak_memory: int
+    """Of one process: what it holds after planning, and its buffers."""

@@ -31,6 +31,8 @@ class Planned:
     layout: Layout
     plan: Plan
     """With side files, and with every note and comparison."""
+    options: Any
+    """The writer's."""
 
 
 def plan_output(
@@ -65,7 +67,7 @@ def plan_output(
         notes=(*checkpoint.notes, *plan.notes),
         comparisons=(*checkpoint.comparisons, *plan.comparisons, *replica_comparisons(checkpoint)),
     )
-    return Planned(checkpoint, target.layout, plan)
+    return Planned(checkpoint, target.layout, plan, target.options)
 
 
 def _check(plan: Plan) -> None:

@@ -18,6 +18,7 @@ from ckptreg.state.rank_state import separated
 from ckptreg.state.source_rules import with_shapes_resolved
 from ckptreg.state.tensor import Tensor
 from ckptreg.storage.location import Location, PathLike
+from ckptreg.storage.unfinished import refuse_unfinished
 
 Readable = PathLike | Checkpoint
 
@@ -42,6 +43,7 @@ def open_checkpoint(
             raise OptionError("A Checkpoint has been read already: it takes no format or options.")
         return path
     location = Location.of(path)
+    refuse_unfinished(location)
     notes: list[Note] = []
     if fmt is None:
         offer, match, notes = detect(location)
@@ -58,6 +60,7 @@ def open_checkpoint(
     with blaming(offer, f"read {location}"):
         checkpoint = reader.read(location, parsed)
         _check(checkpoint)
+    refuse_unfinished(location, location.opened)
     if checkpoint.layout and isinstance(used := getattr(parsed, "rules", ()), tuple):
         layout = with_shapes_resolved(checkpoint.layout, checkpoint.model, used)
         checkpoint = attrs.evolve(checkpoint, layout=layout)

@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from ckptreg.plan import Estimate
 from ckptreg.state.notes import Note
 
 
@@ -22,6 +23,8 @@ class Report:
     """Each file's name and size."""
     notes: tuple[Note, ...]
     dry_run: bool
+    estimate: Estimate | None = None
+    """Only for a dry run."""
     seconds: float
 
     @property

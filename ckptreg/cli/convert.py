@@ -1,11 +1,11 @@
 """`ckptreg convert`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 import ckptreg
-from ckptreg.cli import flags, terminal
+from ckptreg.cli import flags, ranks, terminal
 from ckptreg.cli.transform_flags import TransformFlags
 from ckptreg.engine.settings import DEFAULT_MEMORY
 from ckptreg.sizes import format_size
@@ -33,15 +33,23 @@ def convert(
     strict: Annotated[bool, Parameter(help="Refuse if there would be any warning.")] = False,
     dry_run: Annotated[bool, Parameter(help="Plan and check, but write nothing.")] = False,
     overwrite: Annotated[bool, Parameter(help="Replace a checkpoint that is at DST.")] = False,
+    resume: Annotated[bool, Parameter(help="Finish an interrupted run, if there is one.")] = False,
+    verify: Annotated[
+        bool, Parameter(help="Read the output back and compare it before publishing.")
+    ] = False,
     no_fsync: Annotated[
         bool, Parameter(help="Do not wait for the data to reach the disk.")
     ] = False,
     max_memory: flags.MaxMemory = DEFAULT_MEMORY,
     jobs: flags.Jobs = None,
+    executor: Annotated[
+        Literal["threads", "torchrun", "ray"] | None,
+        Parameter(help="Where the work runs. By default torchrun, under `torchrun -m ckptreg`."),
+    ] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Convert a checkpoint to another format or layout."""
-    with terminal.progress_bar() as progress:
+    with ranks.joined(executor) as chosen, terminal.progress_bar() as progress:
         report = ckptreg.convert(
             src,
             dst,
@@ -55,6 +63,9 @@ def convert(
             strict=strict,
             dry_run=dry_run,
             overwrite=overwrite,
+            resume=resume,
+            verify=verify,
+            executor=chosen,
             fsync=not no_fsync,
             max_memory=max_memory,
             jobs=jobs,
@@ -76,5 +87,9 @@ def _say_report(report: ckptreg.Report) -> None:
         f"{format_size(report.nbytes)} in {files}"
         + ("." if report.dry_run else f", {report.seconds:.2f} s.")
     )
-    if report.dry_run:
+    if cost := report.estimate:
+        terminal.say(
+            f"Would read {format_size(cost.read_bytes)} in {cost.tasks} "
+            f"task{'s' * (cost.tasks != 1)}, in about {format_size(cost.peak_memory)} of memory."
+        )
         terminal.say_table([(name, format_size(size)) for name, size in report.files.items()], 2)

@@ -1,19 +1,22 @@
 """Checking source records that were read in pieces against their recorded CRC32s."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from attrs import frozen
+from attrs import Factory, define, frozen
 from zlib_ng.zlib_ng import crc32_combine
 
 from ckptreg.engine.worker import RecordPart, Worker, require_crc32
 from ckptreg.state.box import Box
-from ckptreg.state.source import Extent
+from ckptreg.state.source import Extent, Source
 from ckptreg.state.tensor import Tensor
+from ckptreg.storage.local import LocalFile
 
 # A record is read to its end for the check only if that adds little: padding, not other tensors.
 _GREATEST_GAP = 0.2
 _TRIVIAL_GAP = 64 << 10
+
+Piece = tuple[int, int, int]
+"""An offset in a record, a size, and the CRC32 of what was read there."""
 
 
 @frozen
@@ -28,49 +31,92 @@ class _ReadGap:
             pass
 
 
+@define
+class _Reading:
+    record: Extent | None = None
+    """None while only an earlier run has read from it."""
+    pieces: list[Piece] = Factory(list)
+    nbytes: int = 0
+
+
 class Audit:
     def __init__(self) -> None:
-        self._parts: dict[Extent, list[tuple[int, int, int]]] = defaultdict(list)
+        self._open: dict[str, _Reading] = {}
+        self.passed: set[str] = set()
+        """The keys of the records that have been found sound."""
 
     def add(self, parts: Iterable[RecordPart]) -> None:
+        """A record is checked as soon as it has been read, so that a long run fails early."""
         for record, offset, size, crc in parts:
-            self._parts[record].append((offset, size, crc))
+            if (key := key_of(record)) in self.passed:
+                continue
+            reading = self._note(key, (offset, size, crc))
+            reading.record = record
+            if reading.nbytes == record.size == _covered(reading.pieces):
+                self._check(key, record)
+
+    def recall(self, key: str, piece: Piece) -> None:
+        """Count what an earlier run read. Something must then be read from that record again."""
+        self._note(key, piece)
 
     def gaps(self, block_bytes: int) -> list[_ReadGap]:
         """Steps that read what is still needed to check the records that were nearly all read."""
         steps = []
-        for record, parts in list(self._parts.items()):
-            parts.sort()
-            if record.size - _covered(parts) > max(record.size * _GREATEST_GAP, _TRIVIAL_GAP):
-                del self._parts[record]
+        for key, reading in list(self._open.items()):
+            record, pieces = reading.record, reading.pieces
+            if record is None or not _nearly_whole(record, pieces):
+                del self._open[key]
                 continue
-            parts[:] = _without_overlaps(parts)
-            ends = [0, *(offset + size for offset, size, _ in parts)]
-            starts = [*(offset for offset, _, _ in parts), record.size]
+            pieces[:] = _without_overlaps(pieces)
+            reading.nbytes = sum(size for _, size, _ in pieces)
+            if reading.nbytes == record.size:
+                self._check(key, record)
+            ends = [0, *(offset + size for offset, size, _ in pieces)]
+            starts = [*(offset for offset, _, _ in pieces), record.size]
             for start, stop in zip(ends, starts, strict=True):
                 blocks = range(start, stop, block_bytes)
                 steps += [_ReadGap(record, at, min(block_bytes, stop - at)) for at in blocks]
         return steps
 
-    def finish(self) -> None:
-        for record, parts in self._parts.items():
-            total = 0
-            for _, size, crc in sorted(parts):
-                total = crc32_combine(total, crc, size)
-            require_crc32(record, total)
+    def _note(self, key: str, piece: Piece) -> _Reading:
+        reading = self._open.setdefault(key, _Reading())
+        reading.pieces.append(piece)
+        reading.nbytes += piece[1]
+        return reading
+
+    def _check(self, key: str, record: Extent) -> None:
+        total = 0
+        for _, size, crc in sorted(self._open.pop(key).pieces):
+            total = crc32_combine(total, crc, size)
+        require_crc32(record, total)
+        self.passed.add(key)
 
 
-def _covered(parts: list[tuple[int, int, int]]) -> int:
+def key_of(record: Extent) -> str:
+    """A name for a record that is the same in every process and run."""
+    source: Source = record
+    offset = 0
+    while isinstance(source, Extent):
+        offset, source = offset + source.offset, source.parent
+    file = source.absolute_path if isinstance(source, LocalFile) else source.name
+    return f"{file}:{offset}:{record.size}:{record.crc32}"
+
+
+def _nearly_whole(record: Extent, pieces: list[Piece]) -> bool:
+    return record.size - _covered(pieces) <= max(record.size * _GREATEST_GAP, _TRIVIAL_GAP)
+
+
+def _covered(pieces: list[Piece]) -> int:
     covered = end = 0
-    for offset, size, _ in parts:
+    for offset, size, _ in sorted(pieces):
         covered += max(0, offset + size - max(offset, end))
         end = max(end, offset + size)
     return covered
 
 
-def _without_overlaps(parts: list[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
+def _without_overlaps(pieces: list[Piece]) -> Iterator[Piece]:
     end = 0
-    for part in parts:
-        if part[0] >= end:
-            yield part
-            end = part[0] + part[1]
+    for piece in sorted(pieces):
+        if piece[0] >= end:
+            yield piece
+            end = piece[0] + piece[1]

@@ -1,6 +1,7 @@
 """What a place that output goes to must do.
 
-One process, the leader, makes these calls in this order. A dry run makes only `check`.
+One process, the leader, makes these calls in this order. A dry run makes only `check` and
+`estimate`.
 
     claim, check, stage, record (many times), write_callbacks, preview, publish, release
 
@@ -15,9 +16,10 @@ from typing import Any
 
 from attrs import frozen
 
+from ckptreg.engine.estimate import estimate
 from ckptreg.engine.settings import Settings
 from ckptreg.engine.worker import Step
-from ckptreg.plan import Plan
+from ckptreg.plan import Estimate, Plan
 from ckptreg.storage.location import Location
 
 Rounds = Generator[Sequence[Step], Sequence[Any], None]
@@ -60,6 +62,10 @@ class Destination(ABC):
     @abstractmethod
     def check(self) -> None:
         """Refuse whatever can be foreseen to fail or to do harm. Change nothing."""
+
+    def estimate(self) -> Estimate:
+        """Override this if `rounds` cuts the plan otherwise than the schedule does."""
+        return estimate(self.order.plan, self.order.settings)
 
     @abstractmethod
     def stage(self, resume: bool) -> Any:

@@ -6,10 +6,11 @@ that calls `run_steps` must take the same path in each, and change the world onl
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from ckptreg.engine.audit import Audit
+from ckptreg.engine.record import RoundRecord
 from ckptreg.engine.settings import Settings
 from ckptreg.engine.worker import Outcome, Step
 
@@ -50,26 +51,44 @@ def executor_of(settings: Settings) -> Executor:
     return settings.executor or Threads()
 
 
-def run_steps(steps: Sequence[Step], settings: Settings) -> list[Any]:
-    """Each step's result. Source records that the steps read are checked against their CRCs."""
+@contextmanager
+def session(settings: Settings) -> Iterator[Settings]:
+    """Start a job. Unlike machines choose unlike blocks, so all take the leader's."""
+    executor = executor_of(settings)
+    with executor.session():
+        yield settings.with_block(executor.once(lambda: settings.block_bytes))
+
+
+def run_steps(
+    steps: Sequence[Step], settings: Settings, record: RoundRecord | None = None
+) -> list[Any]:
+    """Each step's result. Source records that the steps read are checked against their CRCs.
+
+    With a `record`, the steps that it has are not run again, and the others are added to it.
+    """
     executor, audit = executor_of(settings), Audit()
-    results: list[Any] = [None] * len(steps)
+    results = record.restore(audit) if record else {}
+    left = [index for index in range(len(steps)) if index not in results]
     progress = settings.progress if executor.leads else None
     sizes = [step.nbytes for step in steps] if progress else []
-    done, total = 0, sum(sizes)
-    with closing(executor.run(steps, settings)) as finished:
-        for indices, outcome in finished:
-            for index, result in zip(indices, outcome.results, strict=True):
-                results[index] = result
+    total = sum(sizes)
+    done = sum(sizes[index] for index in results) if progress else 0
+    if progress and results:
+        progress(done, total)
+    with closing(executor.run([steps[index] for index in left], settings)) as finished:
+        for task, outcome in finished:
+            indices = [left[index] for index in task]
+            results.update(zip(indices, outcome.results, strict=True))
             audit.add(outcome.record_parts)
+            if record:
+                record.add(indices, outcome, audit)
             if progress:
                 done += sum(sizes[index] for index in indices)
                 progress(done, total)
     with closing(executor.run(audit.gaps(settings.block_bytes), settings)) as finished:
         for _, outcome in finished:
             audit.add(outcome.record_parts)
-    audit.finish()
-    return results
+    return [results[index] for index in range(len(steps))]
 
 
 def batched(steps: Iterable[Step], task_bytes: int) -> Iterator[range]:

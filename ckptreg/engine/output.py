@@ -6,6 +6,7 @@ from pathlib import Path
 
 from attrs import frozen
 
+from ckptreg.errors import DestinationError
 from ckptreg.storage.local import explained
 
 _WORTH_FLUSHING = 256 << 10
@@ -16,6 +17,8 @@ class LocalOutput:
     folder: Path
     flush_early: bool
     """Start each block on its way to the disk at once, so that the final sync has little to do."""
+    durable: bool = False
+    """Wait for each write to reach the disk: no other machine can flush this one's cache."""
 
     def create(self, name: str, size: int) -> None:
         """Reserve the file's space: writes are faster, and a full disk shows at the start."""
@@ -34,15 +37,27 @@ class LocalOutput:
     def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
         path = f"{self.folder}/{name}"
         with explained("write", path):
-            descriptor = os.open(path, os.O_WRONLY)
+            descriptor = _open_staged(path)
             try:
                 done = 0
                 while done < len(data):
                     done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
-                if self.flush_early and done >= _WORTH_FLUSHING and hasattr(os, "posix_fadvise"):
+                if self.durable:
+                    os.fsync(descriptor)
+                elif self.flush_early and done >= _WORTH_FLUSHING and hasattr(os, "posix_fadvise"):
                     os.posix_fadvise(descriptor, offset, done, os.POSIX_FADV_DONTNEED)
             finally:
                 os.close(descriptor)
+
+
+def _open_staged(path: str) -> int:
+    try:
+        return os.open(path, os.O_WRONLY)
+    except FileNotFoundError:
+        raise DestinationError(
+            f"{path} was removed while it was being written, or {os.uname().nodename} does not "
+            "have the destination's file system at that path."
+        ) from None
 
 
 def sync(path: Path) -> None:
@@ -51,5 +66,8 @@ def sync(path: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # some mounts cannot sync
+                raise
         finally:
             os.close(descriptor)

@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
+from ckptreg.engine.executors import as_executor
 from ckptreg.errors import OptionError
 from ckptreg.sizes import parse_size
 
@@ -28,11 +29,15 @@ class Settings:
     max_memory: int = field(default=parse_size(DEFAULT_MEMORY), converter=parse_size)
     jobs: int | None = None
     overwrite: bool = False
+    resume: bool = False
+    verify: bool = False
     fsync: bool = True
     strict: bool = False
     progress: Progress | None = None
-    executor: "Executor | None" = None
+    executor: "Executor | None" = field(default=None, converter=as_executor)
     """None is this process's threads."""
+    block: int | None = None
+    """The size of a block, where it must be another process's or an earlier run's."""
 
     def __attrs_post_init__(self) -> None:
         if self.jobs is not None and self.jobs < 1:
@@ -43,9 +48,24 @@ class Settings:
     @property
     def workers(self) -> int:
         wanted = self.jobs or max(2, min(os.cpu_count() or 1, _MOST_DEFAULT_JOBS))
-        return min(wanted, self.max_memory // (_SMALLEST_BLOCK * _BLOCKS_PER_WORKER))
+        return min(
+            wanted, self.max_memory // ((self.block or _SMALLEST_BLOCK) * _BLOCKS_PER_WORKER)
+        )
 
     @property
     def block_bytes(self) -> int:
         share = self.max_memory // (self.workers * _BLOCKS_PER_WORKER)
-        return min(_LARGEST_BLOCK, share - share % _SMALLEST_BLOCK)
+        return self.block or min(_LARGEST_BLOCK, share - share % _SMALLEST_BLOCK)
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The most that all workers hold together."""
+        return self.workers * self.block_bytes * _BLOCKS_PER_WORKER
+
+    def with_block(self, block_bytes: int) -> "Settings":
+        """With fewer workers, if the budget needs that."""
+        if self.max_memory < (least := block_bytes * _BLOCKS_PER_WORKER):
+            raise OptionError(
+                f"To go on with this run, max_memory must be at least {least >> 10}K."
+            )
+        return evolve(self, block=block_bytes)

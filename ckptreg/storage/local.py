@@ -72,3 +72,9 @@ class LocalStore(Store):
         if not stat.S_ISREG(found.st_mode):
             raise DamagedError(f"{path} is not a regular file.")
         return LocalFile(path, found.st_size, found.st_mtime_ns, os.path.abspath(path))
+
+
+def entry_path(path: str | os.PathLike[str]) -> str:
+    """A name for a folder entry that is the same however it is reached. A last link is kept."""
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name)

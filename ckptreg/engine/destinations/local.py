@@ -1,94 +1,69 @@
-"""The destination: checked before the first byte, staged out of sight, and published by rename."""
+"""A local or mounted file system: files are preallocated out of sight and written at any offset."""
 
-import os
-import re
-import shutil
-import tempfile
-from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ckptreg.engine.destination import Destination, Leftover, Order, Rounds
-from ckptreg.engine.output import LocalOutput, sync
+from ckptreg.engine.destinations import guards
+from ckptreg.engine.destinations.publication import Publication
+from ckptreg.engine.destinations.workspace import Workspace, workspace_path
+from ckptreg.engine.executor import executor_of
+from ckptreg.engine.output import LocalOutput
 from ckptreg.engine.schedule import Put, Schedule
-from ckptreg.errors import DestinationError, some
+from ckptreg.errors import CkptregError
 from ckptreg.plan import CallbackFile, PlannedFile
-from ckptreg.sizes import format_size
-from ckptreg.storage.local import explained
+from ckptreg.storage.local import entry_path, explained
 from ckptreg.storage.location import Location
 
 
 class LocalDestination(Destination):
     def __init__(self, order: Order) -> None:
         super().__init__(order)
-        path, self._plan, self._settings = order.location.path, order.plan, order.settings
-        self._shown = path
-        self._path = Path(os.path.realpath(path) if os.path.isdir(path) else os.path.abspath(path))
-        self._names = [file.name for file in self._plan.files]
-        self._files = [file for file in self._plan.files if isinstance(file, PlannedFile)]
-        self._work: Path | None = None
+        self._shown, self._fsync = order.location.path, order.settings.fsync
+        self._names = [file.name for file in order.plan.files]
+        self._files = [file for file in order.plan.files if isinstance(file, PlannedFile)]
+        self._leftover = Leftover()
+        with explained("write to", self._shown):
+            # A link to a folder is followed. A link to a file is replaced, and that file stays.
+            given = Path(self._shown)
+            self._path = given.resolve() if given.is_dir() else Path(entry_path(given))
+            self._work = Workspace(workspace_path(self._path), self._fsync)
+        self._publication = Publication(self._path, self._work.path, self._fsync)
 
     def claim(self) -> Leftover:
-        return Leftover()
+        with explained("write to", self._shown):
+            guards.writable_ancestor(self._work.path.parent, self._shown)
+            self._work.acquire(self._shown)
+            published = self._publication.settle()
+            entries = self._work.entries(published)
+            if published and not self._is_in_place(self._work.sizes):
+                return Leftover()
+            self._leftover = Leftover(entries, published)
+        return self._leftover
+
+    def _is_in_place(self, sizes: dict[str, int]) -> bool:
+        single = self.order.plan.single_file
+        files = {self._path if single else self._path / name: n for name, n in sizes.items()}
+        return all(file.is_file() and file.stat().st_size == n for file, n in files.items())
 
     def check(self) -> None:
         with explained("write to", self._shown):
-            self._old = self._old_files(self.order.superseded)
-            self._check(self.order.sources)
-
-    def _old_files(self, superseded: Collection[str]) -> list[Path]:
-        """What publication replaces or removes."""
-        if not self._path.is_dir():
-            return [self._path] if os.path.lexists(self._path) else []
-        old = {self._path / name for name in self._names}
-        old |= {self._path / os.path.relpath(path, self._shown) for path in superseded}
-        if self._plan.replaces:
-            pattern = re.compile(self._plan.replaces, re.I)
-            inside = (path for path in self._path.rglob("*") if not path.is_dir())
-            old |= {p for p in inside if pattern.fullmatch(p.relative_to(self._path).as_posix())}
-        return sorted(filter(os.path.lexists, old))
-
-    def _check(self, sources: Collection[str]) -> None:
-        if self._path.is_dir() == self._plan.single_file and os.path.lexists(self._path):
-            is_, wanted = ("folder", "file") if self._plan.single_file else ("file", "folder")
-            raise DestinationError(f"{self._shown} is a {is_}, and the output is a {wanted}.")
-        if folders := [path for path in self._old if path.is_dir()]:
-            raise DestinationError(f"{folders[0]} is a folder, where the output has a file.")
-        protected = {_identity(path, follow) for path in sources for follow in (True, False)}
-        if clashes := [path for path in self._old if _identity(path, False) in protected]:
-            raise DestinationError(
-                f"Writing to {self._shown} would replace the source's own {some(clashes, 3)}."
-            )
-        occupied = (
-            self._path.is_dir() and not self._plan.shares_folder and any(self._path.iterdir())
-        )
-        if (self._old or occupied) and not self._settings.overwrite:
-            raise DestinationError(f"{self._shown} already exists. Pass --overwrite to replace it.")
-
-        home = next(path for path in [self._home, *self._home.parents] if os.path.lexists(path))
-        if not home.is_dir() or not os.access(home, os.W_OK | os.X_OK):
-            raise DestinationError(f"Cannot write {self._shown}: {home} is not a writable folder.")
-        needed, free = sum(file.size for file in self._plan.files), shutil.disk_usage(home).free
-        if needed > free:
-            raise DestinationError(
-                f"{self._shown} needs {format_size(needed)}, and only {format_size(free)} is free."
-            )
-
-    @property
-    def _home(self) -> Path:
-        """Where to stage, so as to be on the destination's file system."""
-        return self._path if self._path.is_dir() else self._path.parent
+            old = guards.check_replacement(self._path, self.order)
+            if self._path.is_dir():
+                guards.check_folder(self._path, self.order, old)
+                guards.writable_ancestor(self._path, self._shown)
+            guards.check_room(self._work.path.parent, self.order, self._work.bytes_staged())
 
     def stage(self, resume: bool) -> LocalOutput:
-        with explained("write to", self._home):
-            self._home.mkdir(parents=True, exist_ok=True)
-            self._work = Path(tempfile.mkdtemp(".ckptreg-staging", ".", self._home))
-            self._staged = self._work / "new"
-            self._staged.mkdir()
-        output = LocalOutput(self._staged, flush_early=self._settings.fsync)
-        for file in self._files:
-            output.create(file.name, file.size)
+        durable = self._fsync and executor_of(self.order.settings).remote
+        with explained("write to", self._work.path):
+            if not resume:
+                self._work.start({file.name: file.size for file in self._files})
+            output = LocalOutput(self._work.staged, self._fsync, durable)
+            for file in () if resume else self._files:
+                output.create(file.name, file.size)
+            self._work.open_record(self._leftover.entries if resume else ())
         return output
 
     def rounds(self, staging: LocalOutput, block_bytes: int) -> Rounds:
@@ -97,53 +72,36 @@ class LocalDestination(Destination):
         yield [Put(*header, staging) for header in schedule.headers(checksums)]
 
     def record(self, entry: Any) -> None:
-        pass
+        self._work.append(entry)
 
     def write_callbacks(self) -> None:
-        for callback in self._plan.files:
+        for callback in self.order.plan.files:
             if isinstance(callback, CallbackFile):
-                path = self._staged / callback.name
+                path = self._work.staged / callback.name
                 with explained("write", path):
                     path.parent.mkdir(parents=True, exist_ok=True)
+                    path.unlink(missing_ok=True)  # an interrupted run may have begun it
                     callback.write(path)
+                    path.stat()
 
     def preview(self) -> Location:
-        staged = self._staged
-        return Location.of(staged / self._names[0] if self._plan.single_file else staged)
+        staged = self._work.staged
+        return Location.of(staged / self._names[0] if self.order.plan.single_file else staged)
 
     def publish(self) -> None:
-        staged = self._staged
-        self._sync(staged / name for name in self._names)
-        self._sync({staged, *((staged / name).parent for name in self._names)})
         with explained("publish", self._shown):
-            self._publish(staged)
+            if self._fsync:
+                self._work.sync_staged(self._names)
+            old = guards.check_replacement(self._path, self.order)  # hours may have passed
+            single = self.order.plan.single_file
+            self._publication.publish(self._work.staged, self._names, old, single)
+            if self._fsync:
+                self._work.sync_parents()
 
     def release(self, keep: bool) -> None:
-        if self._work:
-            shutil.rmtree(self._work, ignore_errors=True)
-
-    def _publish(self, staged: Path) -> None:
-        if not self._path.is_dir():
-            (staged / self._names[0] if self._plan.single_file else staged).replace(self._path)
-            self._sync([self._path.parent])
-            return
-        # The file that makes the old checkpoint valid goes first, and the new one's comes last.
-        for path in sorted(self._old, key=lambda path: path != self._path / self._names[-1]):
-            path.unlink()
-            if path.parent != self._path:
-                with suppress(OSError):
-                    path.parent.rmdir()
-        for name in self._names:
-            (self._path / name).parent.mkdir(parents=True, exist_ok=True)
-            (staged / name).replace(self._path / name)
-        self._sync({(self._path / name).parent for name in self._names})
-
-    def _sync(self, paths: Collection[Path] | Iterator[Path]) -> None:
-        for path in paths if self._settings.fsync else ():
-            sync(path)
-
-
-def _identity(path: str | Path, follow: bool) -> str:
-    """A name for a folder entry that is the same however it is reached."""
-    folder, name = os.path.split(path)
-    return os.path.realpath(path) if follow else os.path.join(os.path.realpath(folder), name)
+        settled = False
+        with suppress(OSError, CkptregError):
+            if self._work.held and self._publication.settle():
+                keep = False
+            settled = True
+        self._work.release(keep or not settled)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ckptreg.engine.executor import STEP_COST, Executor, Finished
 from ckptreg.engine.executors.threads import Threads
+from ckptreg.engine.machine import boot_id
 from ckptreg.engine.settings import Settings
 from ckptreg.engine.worker import Step
 from ckptreg.errors import CkptregError, OptionError, StorageError, some
@@ -40,6 +41,7 @@ class Collective(Executor):
     def __init__(self, rank: int, size: int, all_gather: Callable[[Any], Sequence[Any]]) -> None:
         self.rank, self.size, self._all_gather = rank, size, all_gather
         self.leads = rank == 0
+        self.in_contact = True
         self._over = False  # every rank knows of a failure, or cannot be told
 
     @classmethod
@@ -88,6 +90,7 @@ class Collective(Executor):
     @contextmanager
     def session(self) -> Iterator[None]:
         self._over = False
+        self.remote = len({news.items[0] for news in self._gather(_News([boot_id()]))}) > 1
         try:
             yield
         except BaseException as error:
@@ -129,7 +132,7 @@ class Collective(Executor):
         try:
             gathered: Sequence[_News] = self._all_gather(news)
         except RuntimeError as error:
-            self._over = True
+            self._over, self.in_contact = True, False
             raise StorageError(f"Lost contact with another rank: {error!s:.200}") from error
         for rank, each in enumerate(gathered):
             if each.error:
