@@ -1,8 +1,9 @@
 """Between lazy tensors and real ones. Importing this module imports torch."""
 
 import copyreg
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -15,8 +16,10 @@ from ckptreg.state.dtypes import DTYPES, DType, as_dtype
 from ckptreg.state.elementwise import Negate
 from ckptreg.state.foreign import Foreign, Global, Size
 from ckptreg.state.gather import Array, Gatherer, bits_of, bytes_of
+from ckptreg.state.holding import Holding
+from ckptreg.state.share import Share
 from ckptreg.state.source import Memory, Source
-from ckptreg.state.tensor import Parameter, Tensor
+from ckptreg.state.tensor import Parameter, Shard, Tensor
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray, Size)
 
@@ -28,6 +31,7 @@ class TorchStorage(Source):
         self._bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         self._identity = (storage.device, storage.data_ptr(), storage.nbytes())
         self.size, self.name = storage.nbytes(), f"<tensor on {storage.device}>"
+        self.device = storage.device
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if buffer:
@@ -51,6 +55,13 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return found
 
 
+def synchronize(devices: Iterable[torch.device]) -> None:
+    """Wait for all streams: the engine's threads do not use the caller's."""
+    for device in set(devices):
+        if device.type != "cpu":
+            getattr(torch, device.type).synchronize(*([] if device.type == "mps" else [device]))
+
+
 def wrap(bits: Array, dtype: DType) -> torch.Tensor:
     """A flat torch tensor over the memory of a contiguous, non-empty array."""
     return torch.frombuffer(bytes_of(bits), dtype=torch_dtype(dtype))
@@ -65,9 +76,11 @@ def to_torch(tensor: Tensor, gatherer: Gatherer | None = None) -> torch.Tensor:
 
 
 def from_torch(tensor: torch.Tensor) -> Tensor:
-    """A lazy view of a live tensor's memory."""
+    """A lazy view of a live tensor's memory. Of a distributed one, it is this rank's share."""
     kind = type(tensor)
     if kind not in (torch.Tensor, torch.nn.Parameter):
+        if (holding := Holding.of(tensor)).distributed:
+            return from_holding(holding)
         raise UnsupportedError(f"{kind.__name__} is a tensor subclass whose data is not known.")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
         raise UnsupportedError("Sparse, quantized, nested and meta tensors are not supported.")
@@ -80,6 +93,18 @@ def from_torch(tensor: torch.Tensor) -> Tensor:
     return (
         lazy if kind is torch.Tensor else Parameter(dtype, lazy.shape, lazy, tensor.requires_grad)
     )
+
+
+def from_holding(holding: Holding) -> Tensor:
+    if not holding.distributed:
+        return from_torch(holding.parts[0][1])
+    dtype, shape, order = as_dtype(holding.dtype), holding.shape, holding.flat_order
+    pieces = tuple(Shard(box, from_torch(view)) for box, view in holding.parts if box.numel)
+    if order is None:
+        return Share(dtype, shape, pieces)
+    stored = Share(dtype, (math.prod(shape),), pieces).reshape([shape[dim] for dim in order])
+    back = [order.index(dim) for dim in range(len(order))]
+    return stored if back == sorted(back) else stored.permute(back)
 
 
 def lazy_tree(state: Any, convert: Any = from_torch) -> Any:
@@ -132,13 +157,16 @@ def _global(named: Any) -> Global:
     return Global(module, name)
 
 
-def real_tree(tree: Any) -> Any:
-    """`tree` with torch's own tensors, sizes, dtypes and devices. Tied names share a tensor."""
-    gatherer = Gatherer()
+def real_tree(tree: Any, gatherer: Gatherer | None = None, largest: float = math.inf) -> Any:
+    """`tree` with torch's own tensors, sizes, dtypes and devices. Tied names share a tensor.
+
+    Tensors of over `largest` bytes stay lazy.
+    """
+    gatherer = gatherer or Gatherer()
     loaded: dict[Tensor, torch.Tensor] = {}
 
     def real(node: Any) -> Any:
-        if isinstance(node, Tensor):
+        if isinstance(node, Tensor) and node.nbytes <= largest:
             if node not in loaded:
                 loaded[node] = to_torch(node, gatherer)
                 if isinstance(node, Parameter):

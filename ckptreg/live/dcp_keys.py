@@ -1,0 +1,99 @@
+"""The flat keys by which `dcp.load` asks for a checkpoint's state.
+
+A storage reader never sees the trainer's state dict, so it cannot learn whether the model is under
+`model` or `app.model`. It answers to the saved keys first, and then to the customary places. Other
+prefixes are not guessed at: `ema.weight` must not be given the model's `weight`.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from attrs import evolve
+
+from ckptreg.state import envelope, trees
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.tensor import Tensor
+from ckptreg.state.wrappers import unwrapped
+
+KEEP = object()
+"""Stands for a setting that the saved optimizer did not have. The trainer keeps its own."""
+
+_MODEL = re.compile(r"(app\.)?(model|model_state_dict|model_state|state_dict|module)\.")
+_OPTIMIZER = re.compile(r"(app\.)?(optimizer|optim)(_state_dict|_state)?\.")
+
+
+class Keys:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        tree = envelope.pack(checkpoint)
+        leaves = dict(_leaves(tree))
+        self.paths = {trees.dotted(path): path for path in leaves}
+        """The keys of the tree as it was saved, and their places in it."""
+        self._saved = {trees.dotted(path): leaf for path, leaf in leaves.items()}
+        self._others = {trees.dotted(path) + "." for path, _ in _shallow(checkpoint.extra)}
+        self._model = _flat({**checkpoint.model, **checkpoint.module_state})
+        self._optimizer: dict[str, Any] = {}
+        self._groups: set[str] = set()
+        self._home = trees.dotted(checkpoint.envelope.optimizer_path or ("optimizer",)) + "."
+        if optimizer := checkpoint.optimizer:
+            self._optimizer = _flat(optimizer.to_tree())
+            members = [*range(len(optimizer.param_groups))]
+            if not optimizer.is_positional:
+                self._optimizer |= _flat(evolve(optimizer, extra={}).to_flat_tree())
+            self._groups = {f"param_groups.{key}" for key in [*members, *optimizer.keys]}
+
+    def has(self, key: str) -> bool:
+        try:
+            self.find(key)
+        except KeyError:
+            return False
+        return True
+
+    def find(self, key: str) -> Any:
+        """The lazy tensor or the plain value that `key` asks for."""
+        if key in self._saved:
+            return self._saved[key]
+        for rest in self._under(_OPTIMIZER, key, self._home):
+            if rest in self._optimizer:
+                return self._optimizer[rest]
+            if rest.rpartition(".")[0] in self._groups:
+                return KEEP
+        for rest in self._under(_MODEL, key, ""):
+            for name in rest, unwrapped([rest])[rest]:
+                if name in self._model:
+                    return self._model[name]
+        raise KeyError(key)
+
+    def _under(self, customary: re.Pattern[str], key: str, home: str) -> Iterator[str]:
+        """What follows each prefix of `key` that does not name some other saved state."""
+        if (match := customary.match(key)) and match[0] not in self._others:
+            yield key[match.end() :]
+        if key.startswith(home):
+            yield key.removeprefix(home)
+
+
+def _shallow(extra: Any) -> Iterator[tuple[trees.Path, Any]]:
+    return ((path, node) for path, node in trees.walk(extra) if len(path) <= 2)
+
+
+def _flat(tree: Any) -> dict[str, Any]:
+    return {trees.dotted(path): leaf for path, leaf in _leaves(tree)}
+
+
+def _leaves(node: Any, path: trees.Path = ()) -> Iterator[tuple[trees.Path, Any]]:
+    """As torch flattens: it enters every dict, and the lists that hold dicts or tensors."""
+    if isinstance(node, dict):
+        for key, child in node.items():
+            yield from _leaves(child, (*path, str(key)))
+    elif isinstance(node, list) and _is_entered(node):
+        for index, child in enumerate(node):
+            yield from _leaves(child, (*path, index))
+    else:
+        yield path, node
+
+
+def _is_entered(items: list[Any]) -> bool:
+    return any(
+        isinstance(item, dict | Tensor) or (isinstance(item, list) and _is_entered(item))
+        for item in items
+    )

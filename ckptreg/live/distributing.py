@@ -1,0 +1,154 @@
+"""The calling rank's part of a checkpoint's model, as DTensors or ShardedTensors."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._tensor import DTensor, Replicate, Shard  # type: ignore[attr-defined]
+
+from ckptreg.errors import OptionError, some
+from ckptreg.live import job
+from ckptreg.live.fill import read_whole, run_fills
+from ckptreg.live.findings import Findings
+from ckptreg.live.model import LiveModel
+from ckptreg.state.box import Box, Shape, chunk, row_major_strides
+from ckptreg.state.holding import Holding, is_dtensor
+from ckptreg.state.tensor import Tensor
+from ckptreg.state.torch_bridge import torch_dtype
+from ckptreg.state.wrappers import unwrapped
+
+
+def distributed_state_dict(
+    path: job.Loadable,
+    mesh: Any = None,
+    group: Any = None,
+    reference: nn.Module | Mapping[str, Any] | None = None,
+    offload: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """The model's state dict, cut on dim 0 as FSDP's `SHARDED_STATE_DICT` is.
+
+    It has DTensors on `mesh`, or else ShardedTensors on `group`, by default the world. All their
+    ranks must call this. `reference` is a model, on any device or on none, that gives the keys, the
+    full shapes, and which tensors are buffers and so stay whole.
+    """
+    if not job.is_distributed() or (mesh is not None and group is not None):
+        raise OptionError("Initialise torch.distributed, and give a mesh or a group, not both.")
+    groups = [group] if mesh is None else [mesh.get_group(dim) for dim in range(mesh.ndim)]
+    place = _OnGroup(group, offload) if mesh is None else _OnMesh(mesh, offload)
+    findings, state = Findings(), {}
+    with ExitStack() as sessions:
+        # An error spreads along one dim of the mesh after another, and so reaches every rank.
+        for ranks in (teams := [job.ranks_of(each) for each in groups]):
+            sessions.enter_context(ranks.session())
+        settings = job.take_settings(options)
+        wanted = None if reference is None else _Reference(reference)
+        checkpoint = job.opened(path, options)
+        findings.warnings += job.vetted(checkpoint, teams[-1], settings)
+        saved = {**checkpoint.model, **checkpoint.module_state}
+        if wanted:
+            saved = wanted.select(saved, findings)
+        findings.settle(job.name_of(checkpoint), strict=False)
+        for name, tensor in saved.items():
+            if not isinstance(tensor, Tensor):
+                state[name] = read_whole(tensor)
+                continue
+            dtype = torch_dtype(tensor.dtype)
+            is_parameter = name in wanted.parameters if wanted else dtype.is_floating_point
+            if wanted and mesh is not None and is_dtensor(like := wanted.parameters.get(name)):
+                state[name] = torch.empty_like(like.detach(), dtype=dtype, device=place.device)
+            elif is_parameter and tensor.ndim and tensor.numel:
+                state[name] = place.empty(tensor.shape, dtype)
+            else:
+                state[name] = torch.empty(tensor.shape, dtype=dtype, device=place.device)
+            findings.fill(name, tensor, Holding.of(state[name]))
+        run_fills(findings.fills, settings)
+    job.warn(findings.warnings)
+    return state
+
+
+class _Reference:
+    def __init__(self, reference: nn.Module | Mapping[str, Any]) -> None:
+        if isinstance(reference, Mapping):
+            entries = {name: reference[key] for key, name in unwrapped(reference).items()}
+            tensors = {k: v for k, v in entries.items() if isinstance(v, torch.Tensor)}
+            self.shapes = {name: tuple(tensor.size()) for name, tensor in tensors.items()}
+            self.parameters: dict[str, Any] = {
+                name: tensor for name, tensor in tensors.items() if tensor.dtype.is_floating_point
+            }
+            self._ties = [[name] for name in entries]
+            return
+        live = LiveModel(reference)
+        self.shapes = {k: v.shape for k, v in live.entries.items() if isinstance(v, Holding)}
+        self.parameters = {
+            name: parameter
+            for parameter in reference.parameters()
+            for member in live.members.get(id(parameter), ())
+            for name in member.names
+        }
+        self._ties = live.tied_names()
+
+    def select(self, saved: Mapping[str, Any], findings: Findings) -> dict[str, Any]:
+        """What is saved for each of the reference's keys."""
+        selected, missing = {}, []
+        for names in self._ties:
+            if not (present := [name for name in names if name in saved]):
+                missing += names
+            for name in names if present else ():
+                selected[name] = saved.get(name, saved[present[0]])
+                if name in self.shapes:
+                    findings.fits(name, selected[name], self.shapes[name])
+        if missing:
+            findings.faults.append(f"Missing from the checkpoint: {some(missing, 30)}.")
+        findings.unexpected += [name for name in saved if name not in selected]
+        return selected
+
+
+class _OnMesh:
+    """Cut over the mesh's last dim, and replicated over the others, as HSDP does."""
+
+    def __init__(self, mesh: Any, offload: bool) -> None:
+        self._mesh, self.device = mesh, job.device_of("cpu" if offload else mesh.device_type)
+
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        mesh = self._mesh
+        _, rows = chunk(shape[0], mesh.size(mesh.ndim - 1), mesh.get_coordinate()[-1])
+        # By way of the meta device, since `from_local` moves any other tensor to the mesh's.
+        template = DTensor.from_local(
+            torch.empty((rows, *shape[1:]), dtype=dtype, device="meta"),
+            mesh,
+            [*[Replicate()] * (mesh.ndim - 1), Shard(0)],
+            run_check=False,
+            shape=torch.Size(shape),
+            stride=row_major_strides(shape),
+        )
+        return torch.empty_like(template, device=self.device)
+
+
+class _OnGroup:
+    def __init__(self, group: Any, offload: bool) -> None:
+        kinds = [kind for kind in job.device_types(group) if kind != "cpu" and not offload]
+        self._group, self.device = group, job.device_of(kinds[0] if kinds else "cpu")
+        self._placements: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(self._placements, f"rank:{dist.get_rank()}/{self.device}", group)
+
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        described, local = [], []
+        for rank, placement in enumerate(self._placements):
+            box = Box.whole(shape).along(0, *chunk(shape[0], len(self._placements), rank))
+            if not box.numel:
+                continue
+            shard = sharded_tensor.ShardMetadata(list(box.offsets), list(box.sizes), placement)
+            described.append(shard)
+            if rank == dist.get_rank(self._group):
+                memory = torch.empty(box.sizes, dtype=dtype, device=self.device)
+                local.append(sharded_tensor.Shard(memory, shard))
+        properties = sharded_tensor.TensorProperties(dtype=dtype, requires_grad=False)
+        whole = sharded_tensor.ShardedTensorMetadata(described, torch.Size(shape), properties)
+        return sharded_tensor.ShardedTensor._init_from_local_shards_and_global_metadata(
+            local, whole, process_group=self._group
+        )

@@ -1,0 +1,167 @@
+"""Lets any thread of a rank read another rank's memory, over one process group.
+
+NCCL needs every rank to make the same calls in the same order, from one thread, with tensors on
+its device. So the job runs in the background and leaves messages in an outbox, while the caller's
+thread does nothing but swap outboxes with the other ranks, in rounds, until every job has ended.
+No round waits for work, so no collective's time limit bounds the job.
+"""
+
+import itertools
+import pickle
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from attrs import field, frozen
+
+from ckptreg.errors import StorageError
+from ckptreg.live import job
+from ckptreg.state.source import Source
+
+T = TypeVar("T")
+
+# The pause between rounds doubles while nothing is sent. A message waits for the longest at most.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
+
+
+class _Request(NamedTuple):
+    ticket: int
+    source: int
+    offset: int
+    size: int
+
+
+class _Reply(NamedTuple):
+    ticket: int
+    data: bytes
+
+
+class Exchange:
+    def __init__(self, group: Any, reply_bytes: int) -> None:
+        """A rank answers about `reply_bytes` of requests a round, however many ranks ask."""
+        self._group, self._reply_bytes = group, reply_bytes
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        kinds = job.device_types(group)
+        self._device = job.device_of("cpu" if "cpu" in kinds else kinds[0])
+        self.lent: list[Source] = []
+        """What other ranks may read, by its index."""
+        self._outbox: deque[tuple[int, bytes | _Request | _Reply]] = deque()
+        self._posted = threading.Event()
+        self._requests: deque[tuple[int, _Request]] = deque()
+        self._tickets = itertools.count()
+        # None in a mailbox means that the rounds have stopped.
+        self._news: list[SimpleQueue[bytes | None]] = [SimpleQueue() for _ in range(self.size)]
+        self._waiting: dict[int, SimpleQueue[bytes | None]] = {}
+        self._stopped = False
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Call `work`, which may use the other methods from any thread. Every rank must."""
+        with ThreadPoolExecutor(1, "ckptreg") as pool:
+            future = pool.submit(work)
+            try:
+                self._swap_until(future.done)
+            except RuntimeError as error:
+                raise StorageError(f"Lost contact with another rank: {error!s:.200}") from error
+            finally:
+                self._stopped = True
+                for mailbox in [*self._news, *self._waiting.copy().values()]:
+                    mailbox.put(None)
+        return future.result()
+
+    def all_gather(self, item: Any) -> list[Any]:
+        message = pickle.dumps(item)
+        for rank in range(self.size):
+            self._post(rank, message)
+        return [pickle.loads(self._receive(mailbox)) for mailbox in self._news]
+
+    def read_into(self, rank: int, source: int, offset: int, buffer: memoryview) -> None:
+        if rank == self.rank:
+            self.lent[source].read_into(offset, buffer)
+            return
+        ticket = next(self._tickets)
+        mailbox = self._waiting[ticket] = SimpleQueue()
+        self._post(rank, _Request(ticket, source, offset, len(buffer)))
+        buffer[:] = self._receive(mailbox)
+
+    def _post(self, rank: int, message: bytes | _Request) -> None:
+        self._outbox.append((rank, message))
+        self._posted.set()
+
+    def _receive(self, mailbox: "SimpleQueue[bytes | None]") -> bytes:
+        if self._stopped or (message := mailbox.get()) is None:
+            raise StorageError("Lost contact with the other ranks.")
+        return message
+
+    def _swap_until(self, is_done: Callable[[], bool]) -> None:
+        pause = 0.0
+        while True:
+            self._posted.wait(pause)
+            self._posted.clear()
+            done, outgoing = is_done(), self._outgoing()
+            busy = any(outgoing)
+            flags = [[len(data), busy, done] for data in outgoing]
+            sent = torch.tensor(flags, dtype=torch.int64, device=self._device)
+            dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self._group)
+            sizes, all_busy, all_done = received.T.tolist()
+            if any(all_busy):
+                self._deliver(self._swap(outgoing, sizes))
+                pause = 0.0
+            elif all(all_done):
+                return
+            else:
+                pause = min(max(2 * pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    def _outgoing(self) -> list[bytes]:
+        budget = self._reply_bytes
+        while self._requests and budget > 0:
+            rank, request = self._requests.popleft()
+            data = self.lent[request.source].read(request.offset, request.size)
+            self._outbox.append((rank, _Reply(request.ticket, data)))
+            budget -= request.size
+        messages: list[list[Any]] = [[] for _ in range(self.size)]
+        for _ in range(len(self._outbox)):
+            rank, message = self._outbox.popleft()
+            messages[rank].append(message)
+        return [pickle.dumps(each) if each else b"" for each in messages]
+
+    def _swap(self, outgoing: list[bytes], sizes: list[int]) -> list[memoryview]:
+        lengths = list(map(len, outgoing))
+        joined = bytearray().join([*outgoing, b"\0"])  # torch cannot wrap an empty buffer
+        outgoing.clear()
+        sent = torch.frombuffer(joined, dtype=torch.uint8)[:-1].to(self._device)
+        received = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
+        dist.all_to_all_single(received, sent, sizes, lengths, group=self._group)
+        return [part.numpy().data for part in received.cpu().split(sizes)]
+
+    def _deliver(self, incoming: list[memoryview]) -> None:
+        for rank, data in enumerate(incoming):
+            for message in pickle.loads(data) if data else ():
+                if isinstance(message, _Request):
+                    self._requests.append((rank, message))
+                elif isinstance(message, _Reply):
+                    self._waiting.pop(message.ticket).put(message.data)
+                else:
+                    self._news[rank].put(message)
+
+
+@frozen
+class Lent(Source):
+    """Memory of one rank, which any rank can read while the exchange runs."""
+
+    rank: int
+    index: int
+    size: int
+    name: str = field(eq=False)
+    exchange: Exchange = field(eq=False, repr=False)
+
+    @property
+    def cheap_gap(self) -> int:
+        return 1 << 20
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.exchange.read_into(self.rank, self.index, offset, buffer)

@@ -1,0 +1,86 @@
+"""Reading boxes of a checkpoint's tensors into live memory, a block at a time, on any device."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from attrs import frozen
+
+from ckptreg.engine.audit import Audit
+from ckptreg.engine.executors.threads import Threads
+from ckptreg.engine.settings import Settings
+from ckptreg.engine.worker import RecordPart, Step, Worker
+from ckptreg.state.box import Box
+from ckptreg.state.gather import bits_of
+from ckptreg.state.holding import Holding
+from ckptreg.state.tensor import Tensor
+from ckptreg.state.torch_bridge import real_tree, synchronize, torch_dtype, wrap
+
+
+@frozen(eq=False)
+class Fill:
+    """Put the values of `tensor` into `target`, which has its shape, and any dtype and strides."""
+
+    tensor: Tensor
+    target: torch.Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.nbytes
+
+    def blocks(self, block_bytes: int) -> Iterator["Fill"]:
+        for band in Box.whole(self.tensor.shape).bands(block_bytes // self.tensor.dtype.itemsize):
+            yield Fill(self.tensor.region(band), self.target.detach()[band.slices])
+
+    @torch.inference_mode()  # the one mode in which every kind of tensor may be written to
+    def run(self, worker: Worker) -> None:
+        tensor, target, whole = self.tensor, self.target, Box.whole(self.tensor.shape)
+        is_plain = type(target) is torch.Tensor and target.is_cpu and target.is_contiguous()
+        if is_plain and target.dtype == torch_dtype(tensor.dtype):
+            memory = target.as_strided([tensor.numel], [1]).view(torch.uint8).numpy()
+            worker.fill(tensor, whole, bits_of(memory, tensor.dtype, tensor.shape))
+        else:
+            with worker.load(tensor, whole) as block:
+                target.copy_(wrap(block, tensor.dtype).view(tensor.shape))
+
+
+def fills_of(tensor: Tensor, holding: Holding) -> list[Fill]:
+    """What brings this rank's part of `tensor` into the memory that is to hold it."""
+    if (order := holding.flat_order) is not None:
+        tensor = (tensor if list(order) == sorted(order) else tensor.permute(order)).flatten()
+    return [Fill(tensor.region(box), view) for box, view in holding.parts if box.numel]
+
+
+def run_fills(fills: Sequence[Fill], settings: Settings) -> None:
+    """Records that are read whole are checked. Unlike `run_steps`, this reads on in no other."""
+    devices = {fill.target.device for fill in fills}
+    synchronize(devices)
+    parts = _run([step for fill in fills for step in fill.blocks(settings.block_bytes)], settings)
+    synchronize(devices)
+    read: Counter[object] = Counter()
+    for part in parts:
+        read[part.record] += part.size
+    audit = Audit()
+    audit.add(part for part in parts if read[part.record] >= part.record.size)
+    audit.add(_run(audit.gaps(settings.block_bytes), settings))
+    audit.finish()
+
+
+def _run(steps: Sequence[Step], settings: Settings) -> list[RecordPart]:
+    return [part for _, outcome in Threads().run(steps, settings) for part in outcome.record_parts]
+
+
+def read_whole(tree: Any, largest: float = float("inf")) -> Any:
+    """For state that is not split. Each call makes new tensors, checked against their CRCs."""
+    return real_tree(tree, Worker(Settings().block_bytes), largest)
+
+
+def narrowed(fills: Iterable[Fill]) -> set[str]:
+    """The casts among `fills` that may lose something."""
+    casts = {(torch_dtype(fill.tensor.dtype), fill.target.dtype) for fill in fills}
+    return {
+        f"{saved} to {live}".replace("torch.", "")
+        for saved, live in casts
+        if saved != live and saved.itemsize >= live.itemsize
+    }

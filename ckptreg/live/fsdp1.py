@@ -1,0 +1,84 @@
+"""FSDP1's flat parameters, seen as the named tensors that they hold.
+
+FSDP1's own state dicts all-gather every unit, the sharded one too. This reads its bookkeeping
+instead, which is private to torch, and is the only module that does.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from attrs import evolve
+from torch import nn
+
+from ckptreg.errors import UnsupportedError
+from ckptreg.state.box import Box, Shape
+from ckptreg.state.holding import Holding
+
+
+class Flattened(NamedTuple):
+    """One of the model's own parameters, inside a flat one."""
+
+    homes: list[tuple[nn.Module, str]]
+    """Each module and attribute that it had. A tied parameter has several."""
+    parameter: torch.Tensor
+    """What an optimizer is given for it: the flat parameter, or the model's own."""
+    hold: Callable[[torch.Tensor], Holding]
+    """Its part of `parameter`, or of an optimizer slot like it."""
+
+
+def flattened_parameters(model: nn.Module) -> Iterator[Flattened]:
+    for module in model.modules():
+        if "_fsdp_wrapped_module" in module._modules:
+            # Before torch 2.1 a unit had a list of handles, and was not supported.
+            handle: Any = module._handle
+            if handle is not None:
+                _drop_gathered_copy(handle)
+                yield from _contents(handle)
+
+
+def _drop_gathered_copy(handle: Any) -> None:
+    """A forward pass with no backward leaves one, which the next pass would use, stale or not."""
+    if hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
+        handle.reshard(True)
+        handle.post_reshard()
+
+
+def _contents(handle: Any) -> Iterator[Flattened]:
+    flat = handle.flat_param
+    if any(extension is not None for extension in flat._param_extensions):
+        raise UnsupportedError(
+            "FSDP1 over tensor parallelism is not supported here. "
+            "Use its SHARDED_STATE_DICT with dcp.load and ckptreg.StorageReader."
+        )
+    homes = {(i.module, i.param_name): [(i.module, i.param_name)] for i in flat._param_infos}
+    for info in flat._shared_param_infos:
+        homes[info.prim_module, info.prim_param_name].append((info.module, info.param_name))
+    for index, places in enumerate(homes.values()):
+        info, shape = flat._shard_param_infos[index], tuple(flat._shapes[index])
+        box = Box((info.intra_param_start_idx or 0,), (info.numel_in_shard or 0,))
+        hold = partial(_flat_holding, shape, _stored_order(flat, index), box)
+        if not handle._use_orig_params:
+            yield Flattened(places, flat, partial(hold, info.offset_in_shard or 0))
+        elif handle.uses_sharded_strategy:
+            yield Flattened(places, flat._params[index], partial(hold, 0))
+        else:
+            yield Flattened(places, flat._params[index], _replica)
+
+
+def _stored_order(flat: Any, index: int) -> Shape:
+    """Newer versions flatten a channels-last parameter in the order of its memory."""
+    dims = range(len(flat._shapes[index]))
+    if not hasattr(flat, "_contiguities") or flat._contiguities[index]:
+        return tuple(dims)
+    return tuple(sorted(dims, key=lambda dim: -flat._strides[index][dim]))
+
+
+def _flat_holding(shape: Shape, order: Shape, box: Box, start: int, local: torch.Tensor) -> Holding:
+    view = local.detach()[start : start + box.numel]
+    return Holding(local.dtype, shape, [(box, view)], flat_order=order)
+
+
+def _replica(local: torch.Tensor) -> Holding:
+    return evolve(Holding.of(local), distributed=True)

@@ -1,0 +1,89 @@
+"""What every entry point needs of the calling job: its ranks, and the checkpoint that it names."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ckptreg.api.reading import Readable, open_checkpoint
+from ckptreg.engine.compare import run_comparisons
+from ckptreg.engine.executors.collective import Collective
+from ckptreg.engine.settings import Settings
+from ckptreg.errors import OptionError, some
+from ckptreg.state import trees
+from ckptreg.state.checkpoint import Checkpoint
+
+Loadable = Readable | Mapping[Any, Any]
+"""A path, a `Checkpoint` or a state dict."""
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def ranks_of(group: Any, no_dist: bool = False) -> Collective:
+    """The ranks that agree on errors: the group's, the world's, or this process alone."""
+    if no_dist or not is_distributed():
+        return Collective(0, 1, lambda item: [item])
+    if dist.get_rank(group) < 0:
+        raise OptionError("This rank is not in the group that it was given.")
+    return Collective.of_group(group)
+
+
+def device_of(kind: str) -> torch.device:
+    """This rank's device of a type."""
+    if kind == "cpu":
+        return torch.device(kind)
+    return torch.device(kind, getattr(torch, kind).current_device())
+
+
+def device_types(group: Any) -> list[str]:
+    """The devices whose tensors a process group can send."""
+    backend = str(dist.get_backend(group))
+    if backend == "gloo":  # it takes CUDA tensors too, but only by way of the CPU
+        return ["cpu"]
+    return [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+
+
+def take_settings(options: dict[str, Any]) -> Settings:
+    """Remove the keywords that say how to run from those that are the reader's."""
+    return Settings(**{key: options.pop(key) for key in ("max_memory", "jobs") if key in options})
+
+
+def opened(source: Loadable, options: Mapping[str, Any]) -> Checkpoint:
+    options = dict(options)
+    if isinstance(source, Mapping):
+        return Checkpoint.from_state_dict(source, **options)
+    return open_checkpoint(source, options.pop("fmt", None), options)
+
+
+def vetted(checkpoint: Checkpoint, ranks: Collective, settings: Settings) -> list[str]:
+    """Run this rank's share of the checks that the reader insists on, and give its warnings."""
+    fatal = [comparison for comparison in checkpoint.comparisons if comparison.fatal]
+    run_comparisons(fatal[ranks.rank :: ranks.size], settings)
+    notes = checkpoint.notes
+    return [note.message for note in notes if note.kind != "info" and not note.unless_format]
+
+
+def own_extra(checkpoint: Checkpoint, ranks: Collective, warnings: list[str]) -> dict[Any, Any]:
+    """The extra state, with what this rank saved for itself."""
+    saved = checkpoint.rank_state
+    if len(saved) in (0, ranks.size):
+        return trees.merged(checkpoint.extra, saved[ranks.rank] if saved else {})
+    warnings.append(
+        f"The world size goes from {len(saved)} to {ranks.size}, so every rank gets "
+        f"rank 0's own state: {some(saved[0])}."
+    )
+    return trees.merged(checkpoint.extra, saved[0])
+
+
+def name_of(checkpoint: Checkpoint) -> str:
+    return checkpoint.origin.path if checkpoint.origin else "The checkpoint"
+
+
+def warn(messages: Iterable[str]) -> None:
+    """To be called by an entry point, so that the warnings point at its caller."""
+    for message in dict.fromkeys(messages):
+        warnings.warn(message, stacklevel=3)

@@ -1,0 +1,195 @@
+"""One checkpoint from those of all ranks. It is the same on each, down to the order of its keys."""
+
+import io
+import pickle
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from attrs import evolve
+from zlib_ng.zlib_ng import crc32
+
+from ckptreg.errors import OptionError, some
+from ckptreg.live.exchange import Exchange, Lent
+from ckptreg.state import trees
+from ckptreg.state.box import Box
+from ckptreg.state.checkpoint import Checkpoint, identical_views
+from ckptreg.state.gather import Gatherer, bytes_of
+from ckptreg.state.notes import Note
+from ckptreg.state.optimizer import Optimizer
+from ckptreg.state.share import Share, innermost
+from ckptreg.state.source import Source
+from ckptreg.state.tensor import Derived, Shard, Sharded, Slice, Tensor, Window
+from ckptreg.state.torch_bridge import TorchStorage, synchronize
+from ckptreg.toolkit.ranks import by_key, separate_rank_state
+
+Description = bytes
+"""A rank's checkpoint, with references in place of its memory."""
+
+
+def describe(checkpoint: Checkpoint, exchange: Exchange, block_bytes: int) -> Description:
+    """Lend the checkpoint's memory. Ordinary tensors are summed, to tell whether ranks agree."""
+    indices: dict[Source, int] = {}
+
+    class Lender(pickle.Pickler):
+        def persistent_id(self, node: Any) -> tuple[int, int] | None:
+            if isinstance(node, TorchStorage):
+                return indices.setdefault(node, len(indices)), node.size
+            return None
+
+    lender = Lender(stream := io.BytesIO())
+    lender.dump(checkpoint)
+    synchronize(source.device for source in indices if isinstance(source, TorchStorage))
+    gatherer = Gatherer(block_bytes)
+    lender.dump([(t, _summed(t, gatherer)) for _, t in checkpoint.tensors() if _is_in_memory(t)])
+    exchange.lent[:] = indices
+    return stream.getvalue()
+
+
+def _is_in_memory(tensor: Tensor) -> bool:
+    inner = innermost(tensor)
+    return isinstance(inner, Window) and isinstance(inner.source, TorchStorage)
+
+
+def _summed(tensor: Tensor, gatherer: Gatherer) -> int:
+    total = 0
+    for band in Box.whole(tensor.shape).bands(gatherer.scratch_bytes // tensor.dtype.itemsize):
+        with gatherer.load(tensor, band) as block:
+            total = crc32(bytes_of(block), total)
+    return total
+
+
+class _Borrower(pickle.Unpickler):
+    """For what the ranks of this very job have sent, and never for a file."""
+
+    def __init__(self, description: Description, rank: int, exchange: Exchange) -> None:
+        super().__init__(io.BytesIO(description))
+        self._rank, self._exchange = rank, exchange
+
+    def persistent_load(self, reference: tuple[int, int]) -> Lent:
+        return Lent(self._rank, *reference, f"<memory of rank {self._rank}>", self._exchange)
+
+
+def joined(descriptions: Sequence[Description], exchange: Exchange) -> Checkpoint:
+    checkpoints: list[Checkpoint] = []
+    sums: dict[Tensor, int] = {}
+    for rank, description in enumerate(descriptions):
+        borrower = _Borrower(description, rank, exchange)
+        checkpoints.append(borrower.load())
+        sums.update(borrower.load())
+    return _Joiner(sums).checkpoint(checkpoints)
+
+
+class _Joiner:
+    def __init__(self, sums: Mapping[Tensor, int]) -> None:
+        self._sums = sums
+        self._drifted: list[str] = []
+        self._chosen: dict[tuple[Tensor, ...], int] = {}
+        self._load: Counter[int] = Counter()
+
+    def checkpoint(self, ranks: Sequence[Checkpoint]) -> Checkpoint:
+        first = ranks[0]
+        model = self._tree("model", {r: dict(c.model) for r, c in enumerate(ranks)})
+        states = {r: dict(c.module_state) for r, c in enumerate(ranks)}
+        extras = [trees.merged(c.extra, _own(c, rank)) for rank, c in enumerate(ranks)]
+        extra, rank_state = separate_rank_state(extras, self._shared_tensor)
+        checkpoint = evolve(
+            first,
+            model=model,
+            module_state=self._tree("model", states),
+            optimizer=self._optimizer(ranks),
+            extra=extra,
+            rank_state=rank_state,
+            aliases={k: v for c in ranks for k, v in c.aliases.items()} | identical_views(model),
+        )
+        if self._drifted:
+            message = f"The ranks' copies of {some(self._drifted)} differ, and the first is kept."
+            checkpoint = evolve(checkpoint, notes=(*first.notes, Note("warning", message)))
+        return checkpoint
+
+    def _optimizer(self, ranks: Sequence[Checkpoint]) -> Optimizer | None:
+        held = {rank: c.optimizer for rank, c in enumerate(ranks) if c.optimizer}
+        if not held:
+            return None
+        first = next(iter(held.values()))
+        models = {tuple(ranks[rank].model) for rank in held}
+        if len({len(each.param_groups) for each in held.values()}) > 1 or (
+            first.is_positional and len(models) > 1
+        ):
+            raise OptionError(
+                "The ranks' optimizers cannot be joined. They need the same number of groups, "
+                "and parameter names where the ranks hold different parts of the model."
+            )
+        groups = []
+        for index in range(len(first.param_groups)):
+            each = {rank: dict(optimizer.param_groups[index]) for rank, optimizer in held.items()}
+            params = list(dict.fromkeys(key for group in each.values() for key in group["params"]))
+            settings = {rank: {**group, "params": None} for rank, group in each.items()}
+            groups.append({**self._tree(f"param_groups/{index}", settings), "params": params})
+        state = self._tree("optim", {rank: each.to_tree()["state"] for rank, each in held.items()})
+        extra = self._tree("optim_extra", {rank: dict(each.extra) for rank, each in held.items()})
+        return Optimizer(state, groups, extra)
+
+    def _tree(self, label: str, held: Mapping[int, Any]) -> Any:
+        """State of which there is one value, although some ranks may lack it."""
+        first = next(iter(held.values()))
+        if all(isinstance(node, dict) for node in held.values()):
+            items = by_key(held).items()
+            return trees.like(first, ((k, self._tree(f"{label}/{k}", v)) for k, v in items))
+        if isinstance(first, Tensor) and isinstance(innermost(first), Share):
+            return self._tensor(label, held)
+        if not all(trees.same(first, node, self._are_copies) for node in held.values()):
+            self._drifted.append(label)
+            return first
+        return held[self._writer(held)] if isinstance(first, Tensor) else first
+
+    def _shared_tensor(self, path: trees.Path, held: Mapping[int, Any]) -> Any:
+        first = next(iter(held.values()))
+        if isinstance(first, Tensor) and (
+            isinstance(innermost(first), Share)
+            or (len(held) > 1 and all(trees.same(first, t, self._are_copies) for t in held.values()))
+        ):
+            return self._tree(trees.dotted(path), held)
+        return NotImplemented
+
+    def _are_copies(self, a: Tensor, b: Tensor) -> bool:
+        return (a.dtype, a.shape, self._sums.get(a)) == (b.dtype, b.shape, self._sums.get(b))
+
+    def _tensor(self, label: str, held: Mapping[int, Any]) -> Tensor:
+        """The ranks' views of their shares, as the same view of the whole."""
+        first: Tensor = next(iter(held.values()))
+        for rank, other in held.items():
+            if type(other) is not type(first) or other.dtype != first.dtype:
+                raise OptionError(f"{label} is of another kind or dtype on rank {rank}.")
+            if other.shape != first.shape:
+                raise OptionError(f"{label} is {first.shape}, but {other.shape} on rank {rank}.")
+        if isinstance(first, Derived):
+            return evolve(first, base=self._tensor(label, {r: t.base for r, t in held.items()}))
+        if isinstance(first, Sharded):
+            pieces = [
+                evolve(s, data=self._tensor(label, {r: t.pieces[i].data for r, t in held.items()}))
+                for i, s in enumerate(first.pieces)
+            ]
+            return evolve(first, pieces=tuple(pieces))
+        if not isinstance(first, Share):
+            return first
+        shards = []
+        boxes = by_key({r: {s.box: s.data for s in share.pieces} for r, share in held.items()})
+        for box, copies in sorted(boxes.items(), key=lambda item: item[0].offsets):
+            data = copies[rank := self._writer(copies)]
+            # The schedule keeps views apart, where it would read across stored shards in one block.
+            view = Slice(data.dtype, data.shape, data, Box.whole(data.shape))
+            shards.append(Shard(box, view, rank))
+        return Tensor.from_shards(first.dtype, first.shape, shards, label)
+
+    def _writer(self, copies: Mapping[int, Tensor]) -> int:
+        """The rank whose replica is written: the least busy, but always the same for a tie."""
+        if (key := tuple(copies.values())) not in self._chosen:
+            rank = self._chosen[key] = min(copies, key=self._load.__getitem__)
+            self._load[rank] += copies[rank].nbytes
+        return self._chosen[key]
+
+
+def _own(checkpoint: Checkpoint, rank: int) -> Mapping[Any, Any]:
+    states = checkpoint.rank_state
+    return states[rank if rank < len(states) else 0] if states else {}

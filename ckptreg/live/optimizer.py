@@ -1,0 +1,173 @@
+"""Between a running optimizer, whose keys are parameters, and a checkpoint's, keyed by name."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ckptreg.errors import OptionError, some
+from ckptreg.live.fill import read_whole
+from ckptreg.live.findings import Findings
+from ckptreg.live.model import LiveModel, Member
+from ckptreg.state import trees
+from ckptreg.state.holding import Holding
+from ckptreg.state.optimizer import Optimizer
+from ckptreg.state.tensor import Tensor
+from ckptreg.state.torch_bridge import from_holding
+
+MASTER = "master"
+# These say how this job runs its steps, and not what a step is. Some need a certain device.
+_JOB_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+class LiveOptimizer:
+    def __init__(self, optimizer: torch.optim.Optimizer, model: LiveModel) -> None:
+        self._optimizer, self._model = optimizer, model
+        self._groups = [group["params"] for group in optimizer.param_groups]
+        if strangers := [p for params in self._groups for p in params if not self._members(p)]:
+            raise OptionError(
+                f"{len(strangers)} of the optimizer's parameters are not the model's. "
+                "Make the optimizer after wrapping the model, and pass the whole model."
+            )
+
+    def _members(self, parameter: torch.Tensor) -> list[Member]:
+        return self._model.members.get(id(parameter), [])
+
+    def _names(self, parameters: Sequence[torch.Tensor]) -> list[str]:
+        return [member.names[0] for p in parameters for member in self._members(p)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Keyed by name, with this rank's share of each slot."""
+        saved = self._optimizer.state_dict()
+        state: dict[str, dict[str, Any]] = {}
+        groups = []
+        for group, parameters in zip(saved["param_groups"], self._groups, strict=True):
+            settings = {key: value for key, value in group.items() if key != "param_names"}
+            groups.append({**settings, "params": self._names(parameters)})
+            for position, parameter in zip(group["params"], parameters, strict=True):
+                for slot, value in saved["state"].get(position, {}).items():
+                    follows = _follows(slot, value, parameter.shape)
+                    for member in self._members(parameter):
+                        share = from_holding(member.hold(value)) if follows else value
+                        state.setdefault(member.names[0], {})[slot] = share
+        return {**saved, "state": state, "param_groups": groups}
+
+    def named(self, saved: Optimizer, findings: Findings) -> Optimizer | None:
+        """`saved`, keyed by the first name of each of this model's parameters."""
+        if not saved.is_positional:
+            ties = self._model.tied_names()
+            first = {name: names[0] for names in ties for name in names}
+            return saved.rekeyed(lambda name: first.get(name, name))
+        names = [self._names(parameters) for parameters in self._groups]
+        if any(len(self._members(p)) > 1 for parameters in self._groups for p in parameters):
+            # Flat parameters come unit by unit. FSDP, too, takes positions for the model's order.
+            order = {name: index for index, name in enumerate(self._model.entries)}
+            names = [sorted(group, key=order.__getitem__) for group in names]
+        positions = [group["params"] for group in saved.param_groups]
+        if (counts := list(map(len, positions))) != list(map(len, names)):
+            findings.faults.append(
+                f"The saved optimizer has only positions, in groups of {counts}, and this one's "
+                f"groups are of {list(map(len, names))}. Name the positions with param_names=."
+            )
+            return None
+        pairs = zip(positions, names, strict=True)
+        known = {key: name for pair in pairs for key, name in zip(*pair, strict=True)}
+        return saved.rekeyed(lambda key: known.get(key, key))
+
+    def plan_load(self, saved: Optimizer, findings: Findings) -> None:
+        """Add what loads `saved`, which is keyed by name, to `findings`."""
+        own = {name for parameters in self._groups for name in self._names(parameters)}
+        findings.unexpected += [f"optim/{key}" for key in saved.state if key not in own]
+        known = set(saved.keys)
+        group_of = {key: group for group in saved.param_groups for key in group["params"]}
+        state, groups, position = {}, [], 0
+        for index, live in enumerate(self._optimizer.param_groups):
+            names = self._names(live["params"])
+            sources = [group_of[name] for name in names if name in group_of]
+            if not names and len(saved.param_groups) == len(self._groups):
+                sources = [saved.param_groups[index]]
+            settings = _settings(sources, index, findings)
+            positions = list(range(position, position := position + len(live["params"])))
+            groups.append({**live, **settings, "params": positions})
+            for at, parameter in zip(positions, live["params"], strict=True):
+                absent = [name for name in self._names([parameter]) if name not in known]
+                findings.missing += [f"optim/{name}" for name in absent if parameter.requires_grad]
+                if slots := self._slots(parameter, saved, findings):
+                    state[at] = slots
+        loaded = {**read_whole(dict(saved.extra)), "state": state, "param_groups": groups}
+        findings.finishers.append(partial(self._optimizer.load_state_dict, loaded))
+
+    def keeps_masters(self) -> bool:
+        return any(MASTER in slots for slots in self._optimizer.state.values())
+
+    def _slots(
+        self, parameter: torch.Tensor, saved: Optimizer, findings: Findings
+    ) -> dict[str, Any]:
+        """One parameter's new state. Its large tensors are empty until the fills have run."""
+        members, names = self._members(parameter), self._names([parameter])
+        states = [saved.state.get(name, {}) for name in names]
+        if any(state.keys() != states[0].keys() for state in states):
+            findings.faults.append(_cannot_share(names, "slots"))
+            return {}
+        current, holding = self._optimizer.state.get(parameter, {}), members[0].hold(parameter)
+        slots = {}
+        for slot, first in states[0].items():
+            label, old = f"optim/{names[0]}/{slot}", current.get(slot)
+            is_scalar = not isinstance(first, Tensor) or not first.ndim or slot == "step"
+            if slot == MASTER and slot not in current:
+                continue
+            if _follows(slot, first, holding.shape):
+                is_reusable = _follows(slot, old, parameter.shape)
+                slots[slot] = old if is_reusable else torch.zeros_like(parameter)
+                for name, member, state in zip(names, members, states, strict=True):
+                    findings.fill(f"optim/{name}/{slot}", state[slot], member.hold(slots[slot]))
+            elif is_scalar:
+                if not all(trees.same(first, state[slot]) for state in states):
+                    findings.faults.append(_cannot_share(names, slot))
+                slots[slot] = read_whole(first)
+            elif isinstance(old, torch.Tensor) and holding.flat_order is None:
+                slots[slot] = old
+                findings.fill(label, first, Holding.of(old))
+            elif not holding.distributed and _is_factor(first.shape, holding.shape):
+                slots[slot] = read_whole(first)
+            else:
+                findings.fits(label, first, holding.shape)
+        # FSDP1 gives no gradient, and so no state, to a parameter that lies on other ranks.
+        return {} if holding.flat_order is not None and not parameter.numel() else slots
+
+
+def _follows(slot: str, value: Any, shape: Sequence[int]) -> bool:
+    """Whether a slot is split as its parameter is."""
+    is_tensor = isinstance(value, Tensor | torch.Tensor)
+    return slot != "step" and is_tensor and tuple(value.shape) == tuple(shape)
+
+
+def _is_factor(slot: Sequence[int], shape: Sequence[int]) -> bool:
+    """Whether a slot is its parameter reduced over some dims, as Adafactor's are."""
+    if len(slot) == len(shape):
+        return all(length in (1, full) for length, full in zip(slot, shape, strict=True))
+    lengths = iter(shape)
+    return all(length in lengths for length in slot)
+
+
+def _settings(
+    sources: Sequence[Mapping[str, Any]], index: int, findings: Findings
+) -> dict[str, Any]:
+    """The hyperparameters for a live group, from the saved groups that its parameters were in."""
+    distinct = {id(group): group for group in sources}.values()
+    options = [{k: v for k, v in group.items() if k not in _JOB_SETTINGS} for group in distinct]
+    if not all(trees.same(options[0], other) for other in options):
+        findings.faults.append(
+            f"The optimizer's group {index} mixes parameters that were saved with different "
+            f"settings: {some((group['params'][0] for group in distinct), 4)}. Group them as saved."
+        )
+    settings: dict[str, Any] = read_whole(options[0]) if options else {}
+    return settings
+
+
+def _cannot_share(names: Sequence[str], what: str) -> str:
+    return (
+        f"{some(names)} are one flat parameter here, and differ in their saved {what}. "
+        "Wrap the model with use_orig_params=True."
+    )

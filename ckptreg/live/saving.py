@@ -1,0 +1,103 @@
+"""The collective write: all ranks make one plan, and each step runs where its bytes are."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptreg.api.report import Report
+from ckptreg.engine.executors.collective import Collective
+from ckptreg.engine.schedule import Copy
+from ckptreg.engine.settings import Settings
+from ckptreg.engine.worker import Step
+from ckptreg.errors import OptionError
+from ckptreg.live import job
+from ckptreg.live.exchange import Exchange, Lent
+from ckptreg.live.joining import describe, joined
+from ckptreg.live.model import LiveModel
+from ckptreg.live.optimizer import LiveOptimizer
+from ckptreg.state import tensor as views
+from ckptreg.state.box import Box, boxes_of_range
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.holding import Holding
+from ckptreg.state.torch_bridge import from_holding
+
+
+def checkpoint_of(state: Mapping[Any, Any]) -> Checkpoint:
+    """A state dict whose values may also be a model, its optimizer, a scheduler and the like."""
+    models = {key: LiveModel(value) for key, value in state.items() if isinstance(value, nn.Module)}
+    tree, model_key = dict(state), next(iter(models), None)
+    for key, value in state.items():
+        if key in models:
+            entries = models[key].entries.items()
+            tree[key] = {k: from_holding(v) if isinstance(v, Holding) else v for k, v in entries}
+        elif isinstance(value, torch.optim.Optimizer):
+            ids = {id(parameter) for group in value.param_groups for parameter in group["params"]}
+            owner = next((model for model in models.values() if ids <= model.members.keys()), None)
+            if owner is None:
+                raise OptionError(f"The model that {key!r} optimizes must be beside it, by itself.")
+            tree[key] = LiveOptimizer(value, owner).state_dict()
+        elif callable(getattr(value, "state_dict", None)):
+            tree[key] = value.state_dict()
+    return Checkpoint.from_state_dict(tree, model_key=model_key)
+
+
+def write_together(
+    own: Checkpoint, group: Any, write: Callable[..., Report], options: Mapping[str, Any]
+) -> Report:
+    """Call `write` on every rank with the checkpoint that the ranks' `own` make up."""
+    if not job.is_distributed() or options.get("executor"):
+        raise OptionError("A collective write needs torch.distributed, and takes no executor.")
+    job.ranks_of(group)  # refuses a rank that is not in it
+    settings: Settings = job.take_settings(dict(options))
+    exchange = Exchange(group, settings.block_bytes * settings.workers // 2)
+    ranks = _Owners(exchange.rank, exchange.size, exchange.all_gather)
+
+    def work() -> Report:
+        with ranks.session():
+            description = describe(own, exchange, settings.block_bytes)
+        with ranks.session():
+            whole = joined(exchange.all_gather(description), exchange)
+        return write(whole, **{**options, "executor": ranks})
+
+    return exchange.run(work)
+
+
+class _Owners(Collective):
+    def share(self, steps: Sequence[Step]) -> Sequence[int]:
+        owners = [_owner(s.tensor, s.box, i) if isinstance(s, Copy) else None for i, s in enumerate(steps)]
+        free = [index for index, owner in enumerate(owners) if owner is None]
+        mine = [free[index] for index in super().share([steps[index] for index in free])]
+        return sorted([*mine, *(index for index, owner in enumerate(owners) if owner == self.rank)])
+
+
+def _owner(tensor: views.Tensor, box: Box, turn: int) -> int | None:
+    """The rank that holds most of a box. Ranks that hold as much take turns."""
+    while True:
+        match tensor:
+            case views.Window(source=Lent(rank=rank)):
+                return rank
+            case views.Sharded():
+                overlaps = list(tensor.tiling.overlaps(box))
+                most = max(shared.numel for _, shared in overlaps)
+                largest = [pair for pair in overlaps if pair[1].numel == most]
+                tile, shared = largest[turn % len(largest)]
+                tensor, box = tensor.owners[tile].data, shared.relative_to(tile)
+                continue
+            case views.Slice():
+                box = box.within(tensor.box)
+            case views.Reshape():
+                parts = boxes_of_range(tensor.base.shape, *box.span(tensor.shape))
+                box = max(parts, key=lambda part: part.numel)
+            case views.Take():
+                indices = tensor.indices[box.slices[tensor.dim]]
+                box = box.along(tensor.dim, min(indices), max(indices) + 1 - min(indices))
+            case views.Permute():
+                back = [tensor.dims.index(dim) for dim in range(tensor.ndim)]
+                box = Box(tuple(box.offsets[d] for d in back), tuple(box.sizes[d] for d in back))
+            case views.Derived():
+                pass
+            case _:
+                return None
+        tensor = tensor.base

@@ -1,0 +1,48 @@
+"""`ckptreg.write`: from one process, or from every rank if the state is spread over them."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from ckptreg.api import writing
+from ckptreg.api.layouts import LayoutLike
+from ckptreg.api.reading import Readable, read
+from ckptreg.api.report import Report
+from ckptreg.containers.rules import RulesLike
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.share import Share, innermost
+from ckptreg.storage.location import PathLike
+
+
+def write(
+    checkpoint: Readable | Mapping[Any, Any],
+    dst: PathLike,
+    fmt: str | None = None,
+    *,
+    layout: LayoutLike | None = None,
+    rules: RulesLike = (),
+    dry_run: bool = False,
+    group: Any = None,
+    **options: Any,
+) -> Report:
+    """Write a checkpoint. `options` are the writer's, and those of `convert` for how it runs.
+
+    A dict is a state dict, whose values may also be a running model, optimizer and scheduler.
+    If any tensor is distributed, or a `group` is given, every rank of that group (by default the
+    world) must make the same call. Otherwise no other rank is involved.
+    """
+    if isinstance(checkpoint, Mapping):
+        from ckptreg.live.saving import checkpoint_of
+
+        checkpoint = checkpoint_of(checkpoint)
+    call = partial(writing.write, dst=dst, fmt=fmt, layout=layout, rules=rules, dry_run=dry_run)
+    if group is None and not _is_spread(checkpoint):
+        return call(checkpoint, **options)
+    from ckptreg.live.saving import write_together
+
+    return write_together(read(checkpoint), group, call, options)
+
+
+def _is_spread(checkpoint: Readable) -> bool:
+    tensors = checkpoint.tensors() if isinstance(checkpoint, Checkpoint) else ()
+    return any(isinstance(innermost(tensor), Share) for _, tensor in tensors)
