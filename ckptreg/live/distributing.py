@@ -7,7 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.metadata import ShardMetadata
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
+from torch.distributed._shard.sharded_tensor.metadata import ShardedTensorMetadata, TensorProperties
+from torch.distributed._shard.sharded_tensor.shard import Shard as LocalShard
 from torch.distributed._tensor import DTensor, Replicate, Shard  # type: ignore[attr-defined]
 
 from ckptreg.errors import OptionError, some
@@ -59,8 +62,9 @@ def distributed_state_dict(
                 continue
             dtype = torch_dtype(tensor.dtype)
             is_parameter = name in wanted.parameters if wanted else dtype.is_floating_point
-            if wanted and mesh is not None and is_dtensor(like := wanted.parameters.get(name)):
-                state[name] = torch.empty_like(like.detach(), dtype=dtype, device=place.device)
+            if wanted and mesh is not None and is_dtensor(wanted.parameters.get(name)):
+                like = wanted.parameters[name].detach()
+                state[name] = torch.empty_like(like, dtype=dtype, device=place.device)
             elif is_parameter and tensor.ndim and tensor.numel:
                 state[name] = place.empty(tensor.shape, dtype)
             else:
@@ -142,13 +146,13 @@ class _OnGroup:
             box = Box.whole(shape).along(0, *chunk(shape[0], len(self._placements), rank))
             if not box.numel:
                 continue
-            shard = sharded_tensor.ShardMetadata(list(box.offsets), list(box.sizes), placement)
+            shard = ShardMetadata(list(box.offsets), list(box.sizes), placement)
             described.append(shard)
             if rank == dist.get_rank(self._group):
                 memory = torch.empty(box.sizes, dtype=dtype, device=self.device)
-                local.append(sharded_tensor.Shard(memory, shard))
-        properties = sharded_tensor.TensorProperties(dtype=dtype, requires_grad=False)
-        whole = sharded_tensor.ShardedTensorMetadata(described, torch.Size(shape), properties)
-        return sharded_tensor.ShardedTensor._init_from_local_shards_and_global_metadata(
+                local.append(LocalShard(memory, shard))
+        properties = TensorProperties(dtype=dtype, requires_grad=False)
+        whole = ShardedTensorMetadata(described, torch.Size(shape), properties)
+        return ShardedTensor._init_from_local_shards_and_global_metadata(
             local, whole, process_group=self._group
         )

@@ -136,7 +136,7 @@ class Exchange:
         sent = torch.frombuffer(joined, dtype=torch.uint8)[:-1].to(self._device)
         received = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
         dist.all_to_all_single(received, sent, sizes, lengths, group=self._group)
-        return [part.numpy().data for part in received.cpu().split(sizes)]
+        return [part.numpy().data for part in torch.split(received.cpu(), sizes)]
 
     def _deliver(self, incoming: list[memoryview]) -> None:
         for rank, data in enumerate(incoming):

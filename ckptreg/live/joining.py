@@ -147,7 +147,9 @@ class _Joiner:
         first = next(iter(held.values()))
         if isinstance(first, Tensor) and (
             isinstance(innermost(first), Share)
-            or (len(held) > 1 and all(trees.same(first, t, self._are_copies) for t in held.values()))
+            or (
+                len(held) > 1 and all(trees.same(first, t, self._are_copies) for t in held.values())
+            )
         ):
             return self._tree(trees.dotted(path), held)
         return NotImplemented

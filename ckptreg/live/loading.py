@@ -58,7 +58,7 @@ def load_into(
         if scheduler is not None:
             plan_scheduler(scheduler, extra, findings)
         findings.settle(job.name_of(checkpoint), strict)
-        extra = read_whole(extra, _LARGEST_EXTRA)
+        extra = dict(read_whole(extra, _LARGEST_EXTRA))
     with ranks.session():
         run_fills(findings.fills, settings)
     # On their own, because hooks may run collectives, which a rank that has failed would not join.
@@ -115,7 +115,7 @@ def _plan_optimizer(
     if (saved := live.named(saved, findings)) is None:
         return {}
     live.plan_load(saved, findings)
-    masters = {}
+    masters: dict[str, Tensor] = {}
     for names in () if live.keeps_masters() else model.tied_names():
         if isinstance(master := saved.state.get(names[0], {}).get(MASTER), Tensor):
             if torch_dtype(master.dtype) == model.entries[names[0]].dtype:

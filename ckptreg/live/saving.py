@@ -66,7 +66,9 @@ def write_together(
 
 class _Owners(Collective):
     def share(self, steps: Sequence[Step]) -> Sequence[int]:
-        owners = [_owner(s.tensor, s.box, i) if isinstance(s, Copy) else None for i, s in enumerate(steps)]
+        owners = [
+            _owner(s.tensor, s.box, i) if isinstance(s, Copy) else None for i, s in enumerate(steps)
+        ]
         free = [index for index, owner in enumerate(owners) if owner is None]
         mine = [free[index] for index in super().share([steps[index] for index in free])]
         return sorted([*mine, *(index for index, owner in enumerate(owners) if owner == self.rank)])
