@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from attrs import field, frozen
 
 from ckptreg.errors import StorageError
 from ckptreg.live import job
@@ -149,19 +148,19 @@ class Exchange:
                     self._news[rank].put(message)
 
 
-@frozen
 class Lent(Source):
-    """Memory of one rank, which any rank can read while the exchange runs."""
+    """Memory of one rank, which any rank can read while the exchange runs.
 
-    rank: int
-    index: int
-    size: int
-    name: str = field(eq=False)
-    exchange: Exchange = field(eq=False, repr=False)
+    It is not plain data, so the engine never resumes a write from it: it may have changed since.
+    """
+
+    def __init__(self, exchange: Exchange, rank: int, index: int, size: int) -> None:
+        self.rank, self.size, self.name = rank, size, f"<memory of rank {rank}>"
+        self._exchange, self._index = exchange, index
 
     @property
     def cheap_gap(self) -> int:
         return 1 << 20
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        self.exchange.read_into(self.rank, self.index, offset, buffer)
+        self._exchange.read_into(self.rank, self._index, offset, buffer)

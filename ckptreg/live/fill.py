@@ -1,7 +1,7 @@
 """Reading boxes of a checkpoint's tensors into live memory, a block at a time, on any device."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from attrs import frozen
 from ckptreg.engine.audit import Audit
 from ckptreg.engine.executors.threads import Threads
 from ckptreg.engine.settings import Settings
-from ckptreg.engine.worker import RecordPart, Step, Worker
+from ckptreg.engine.worker import Worker
 from ckptreg.state.box import Box
 from ckptreg.state.gather import bits_of
 from ckptreg.state.holding import Holding
@@ -56,19 +56,12 @@ def run_fills(fills: Sequence[Fill], settings: Settings) -> None:
     """Records that are read whole are checked. Unlike `run_steps`, this reads on in no other."""
     devices = {fill.target.device for fill in fills}
     synchronize(devices)
-    parts = _run([step for fill in fills for step in fill.blocks(settings.block_bytes)], settings)
-    synchronize(devices)
-    read: Counter[object] = Counter()
-    for part in parts:
-        read[part.record] += part.size
+    steps = [step for fill in fills for step in fill.blocks(settings.block_bytes)]
     audit = Audit()
-    audit.add(part for part in parts if read[part.record] >= part.record.size)
-    audit.add(_run(audit.gaps(settings.block_bytes), settings))
-    audit.finish()
-
-
-def _run(steps: Sequence[Step], settings: Settings) -> list[RecordPart]:
-    return [part for _, outcome in Threads().run(steps, settings) for part in outcome.record_parts]
+    with closing(Threads().run(steps, settings)) as finished:
+        for _, outcome in finished:
+            audit.add(outcome.record_parts)
+    synchronize(devices)
 
 
 def read_whole(tree: Any, largest: float = float("inf")) -> Any:

@@ -4,6 +4,7 @@ import io
 import pickle
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 from attrs import evolve
@@ -64,10 +65,10 @@ class _Borrower(pickle.Unpickler):
 
     def __init__(self, description: Description, rank: int, exchange: Exchange) -> None:
         super().__init__(io.BytesIO(description))
-        self._rank, self._exchange = rank, exchange
+        self._lent = cache(partial(Lent, exchange, rank))  # one object each, so that ties show
 
     def persistent_load(self, reference: tuple[int, int]) -> Lent:
-        return Lent(self._rank, *reference, f"<memory of rank {self._rank}>", self._exchange)
+        return self._lent(*reference)
 
 
 def joined(descriptions: Sequence[Description], exchange: Exchange) -> Checkpoint:
