@@ -60,6 +60,8 @@ class Abilities:
     """None is all of them."""
     axes: frozenset[str] | None = frozenset()
     """The layout axes that may be larger than 1. None is any."""
+    conventions: tuple[str, ...] = ()
+    """The naming conventions that its loader knows. A model in another is mapped to the first."""
 
 
 @frozen(kw_only=True)

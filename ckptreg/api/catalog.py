@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from ckptreg.api.model_options import ModelOptions
 from ckptreg.contract import Reader, Writer
 from ckptreg.options import describe_options
 from ckptreg.registry import registry
@@ -31,11 +32,17 @@ class Format:
             "distribution": self.distribution,
             "summary": self.summary,
             "read_options": describe_options(reader.Options) if reader else None,
-            "write_options": describe_options(writer.Options) if writer else None,
+            "write_options": _write_options(writer) if writer else None,
             "abilities": {
                 k: sorted(v) if isinstance(v, frozenset) else v for k, v in abilities.items()
             },
         }
+
+
+def _write_options(writer: Writer) -> list[dict[str, Any]]:
+    """All writers take the model's options. They are listed where a loader depends on them."""
+    shared = describe_options(ModelOptions) if writer.abilities.conventions else []
+    return [*describe_options(writer.Options), *shared]
 
 
 def formats() -> dict[str, Format]:

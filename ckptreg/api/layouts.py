@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from attrs import evolve
 
 from ckptreg.api.blame import blaming
+from ckptreg.api.conventions import recognise
 from ckptreg.contract import Writer
 from ckptreg.errors import OptionError, some
-from ckptreg.registry import registry
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.layout import Layout, Rule
 from ckptreg.state.source_rules import carried_rules
@@ -46,11 +46,8 @@ def target_layout(
 
 def architecture_rules(checkpoint: Checkpoint) -> tuple[Rule, ...]:
     """The split rules of the one architecture that knows the model's names, if there is one."""
-    found = {}
-    for offer in registry().architectures:
-        with blaming(offer, "recognise the model"):
-            if convention := offer.item.convention(checkpoint):
-                found[str(offer)] = tuple(offer.item.split_rules(checkpoint, convention))
-    if len(found) > 1:
-        raise OptionError(f"The model's names are claimed by both {' and '.join(found)}.")
-    return next(iter(found.values()), ())
+    if not (found := recognise(checkpoint)):
+        return ()
+    family, convention = found
+    with blaming(f"Architecture {family.name!r}", "give its split rules"):
+        return tuple(family.split_rules(checkpoint, convention))

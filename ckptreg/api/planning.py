@@ -10,6 +10,7 @@ from attrs import evolve, frozen
 from ckptreg.api import sidecar
 from ckptreg.api.agreement import replica_comparisons
 from ckptreg.api.blame import blaming
+from ckptreg.api.conventions import hidden_convention
 from ckptreg.api.fitting import fitted
 from ckptreg.api.layouts import LayoutLike, target_layout
 from ckptreg.contract import Target, Writer
@@ -83,6 +84,7 @@ def _with_side_files(plan: Plan, checkpoint: Checkpoint, writer: Writer, layout:
     made = {file.name for file in plan.files}
     side_files = {name: file for name, file in checkpoint.side_files.items() if name not in made}
     aliases = {} if writer.abilities.ties else checkpoint.aliases
+    convention = hidden_convention(checkpoint)
     notes = []
     if plan.single_file or plan.shares_folder:
         files = []
@@ -90,9 +92,14 @@ def _with_side_files(plan: Plan, checkpoint: Checkpoint, writer: Writer, layout:
             notes.append(
                 Note("info", f"{writer.name} does not record the ties of {some(aliases)}.")
             )
+        if convention:
+            message = (
+                f"The names do not show the row order. Later, give -w source_names={convention}."
+            )
+            notes.append(Note("warning", message))
     else:
         rules = tuple(dict.fromkeys(layout.rules)) if layout.model_axes else ()
-        files = sidecar.Sidecar(writer.name, aliases, rules).files()
+        files = sidecar.Sidecar(writer.name, aliases, rules, convention).files()
         own = re.escape(sidecar.NAME)
         plan = evolve(plan, replaces=f"{own}|{plan.replaces}" if plan.replaces else own)
 

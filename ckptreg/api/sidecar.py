@@ -23,6 +23,7 @@ class Sidecar:
     format: str
     aliases: Mapping[str, str]
     rules: tuple[Rule, ...]
+    convention: str | None = None
 
     @staticmethod
     def load(folder: Location, format: str) -> "Sidecar":
@@ -38,18 +39,22 @@ class Sidecar:
                 return Sidecar(format, {}, ())
             aliases = {alias: str(name) for alias, name in saved.get("aliases", {}).items()}
             rules = [load_rules({glob: table})[0] for glob, table in saved.get("rules", [])]
-        return Sidecar(format, aliases, tuple(rules))
+            convention = str(saved["convention"]) if "convention" in saved else None
+        return Sidecar(format, aliases, tuple(rules), convention)
 
     def applied_to(self, checkpoint: Checkpoint) -> Checkpoint:
         model = checkpoint.model
         aliases = {a: name for a, name in self.aliases.items() if a in model and name in model}
-        return evolve(checkpoint, aliases={**aliases, **checkpoint.aliases})
+        convention = self.convention or checkpoint.convention
+        return evolve(checkpoint, aliases={**aliases, **checkpoint.aliases}, convention=convention)
 
     def files(self) -> list[PlannedFile]:
         """The file to write, unless there is nothing to say."""
-        if not (self.aliases or self.rules):
+        if not (self.aliases or self.rules or self.convention):
             return []
         saved: dict[str, Any] = {"version": _VERSION, "format": self.format}
         saved["aliases"] = dict(self.aliases)
         saved["rules"] = [[rule.match, rule_table(rule)] for rule in self.rules]
+        if self.convention:
+            saved["convention"] = self.convention
         return [PlannedFile(NAME, [json.dumps(saved, indent=1).encode() + b"\n"])]

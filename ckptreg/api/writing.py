@@ -9,6 +9,7 @@ from attrs import evolve
 
 from ckptreg.api.agreement import with_ties_settled
 from ckptreg.api.layouts import LayoutLike
+from ckptreg.api.model_options import with_model_options
 from ckptreg.api.planning import plan_output
 from ckptreg.api.reading import Readable, open_checkpoint
 from ckptreg.api.report import Report
@@ -66,9 +67,10 @@ def convert(
         offer = named or _own_writer(checkpoint, dst)
         for transform in transforms:
             checkpoint = transform(checkpoint)
+        checkpoint, options = with_model_options(checkpoint, offer.item, dst_options or {})
         unmetered = evolve(settings, progress=None)  # the total is not known yet
         checkpoint = with_ties_settled(checkpoint, unmetered, compare=not dry_run)
-        planned = plan_output(checkpoint, offer, dst, dst_options or {}, layout, rules)
+        planned = plan_output(checkpoint, offer, dst, options, layout, rules)
         estimate = rehearse(planned, dst, offer.item, settings) if dry_run else None
         found = [] if dry_run else carry_out(planned, dst, offer.item, settings)
     origin = checkpoint.origin

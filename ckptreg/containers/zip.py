@@ -62,6 +62,9 @@ class ZipArchive:
     def size(self, name: str) -> int:
         return self._entry(name).size
 
+    def crc32(self, name: str) -> int:
+        return self._entry(name).crc32
+
     def open(self, name: str) -> Extent:
         """A record's bytes, with its checksum. This reads the record's own header."""
         entry, label = self._entry(name), f"{self.source.name} (record {name})"

@@ -71,6 +71,10 @@ class Checkpoint:
     """Besides those of replicas and ties, which need no asking."""
     file_sums: Sequence[FileSum] = ()
     origin: Origin | None = None
+    config: Mapping[str, Any] = Factory(dict)
+    """Settings of the model under the names of `config.json`. They outrank the side files."""
+    convention: str | None = None
+    """The naming convention, if it was stated or applied: names do not show the order of rows."""
 
     @staticmethod
     def from_state_dict(
