@@ -1,0 +1,106 @@
+"""Finding one save among the tags of a run, and knowing the kinds that cannot be read."""
+
+import re
+
+from attrs import frozen
+
+from ckptreg import toolkit as kit
+from ckptreg.toolkit import Checkpoint, Confidence, Location, Match
+
+MODEL_FILE = r"(zero_pp_rank_(?P<rank>\d+)_)?mp_rank_00_model_states\.pt"
+OPTIMIZER_FILE = r"(bf16_)?zero_pp_rank_(?P<rank>\d+)_mp_rank_00_optim_states\.pt"
+ANY_FILE = r"(.*mp_rank_\d+_(model|optim)|layer_\d+.*model)_states\.pt"
+
+_VARIANTS = {
+    "a mixture of experts (MoE)": r"(layer_\d+_)?expert_\d+_mp_rank_.*|expp_rank_.*",
+    "pipeline parallelism (PipelineModule)": r"layer_\d+(-model_\d+)?-model_states\.pt",
+    "tensor parallelism": r".*mp_rank_0*[1-9]\d*_(model|optim)_states\.pt",
+    "NVMe offload": r"offloaded_tensors",
+}
+_ROOT_FILES = ("latest", "latest_universal", "zero_to_fp32.py", "zero_to_torch.py")
+_TAGS_SEARCHED = 200
+
+
+@frozen
+class Kind:
+    """One of the two formats, as far as folders go."""
+
+    name: str
+    tracker: str
+    """The file that holds the newest tag."""
+    universal: bool
+
+    def is_save(self, folder: Location) -> bool:
+        return bool(folder.children(ANY_FILE)) and (folder / "zero").is_dir() == self.universal
+
+    def detect(self, location: Location) -> Match | None:
+        folder = _folder(location)
+        if self.is_save(folder):
+            return Match(Confidence.DIALECT, f"it has {folder.children(ANY_FILE)[0].name}")
+        usual = folder.children(r"global_step.*")
+        if (folder / self.tracker).is_file() and (usual or self._saves(folder)):
+            return Match(Confidence.DIALECT, f"it has DeepSpeed's {self.tracker!r}")
+        if not folder.children("latest(_universal)?") and any(map(self.is_save, usual)):
+            return Match(Confidence.FORMAT, "it has DeepSpeed's global_step folders")
+        return None
+
+    def find(self, location: Location, tag: str | None) -> Location:
+        """The folder of one save."""
+        folder = _folder(location)
+        if self.is_save(folder):
+            if tag in (None, folder.name):
+                return folder
+            folder = folder.parent
+        source = "-r tag"
+        if tag is None and (folder / self.tracker).is_file():
+            tag, source = (folder / self.tracker).read_text().strip(), str(folder / self.tracker)
+        if tag and self.is_save(folder / tag):
+            return folder / tag
+        tags = [save.name for save in self._saves(folder)]
+        if not tags:
+            wanted = f" under the tag {tag!r}" if tag else ""
+            raise kit.NotFoundError(f"There is no {self.name} checkpoint in {folder}{wanted}.")
+        choice = f"Choose with -r tag=, from: {kit.some(tags, 20)}."
+        if tag is not None:
+            raise kit.NotFoundError(f"{source} names {tag!r}, which {folder} lacks. {choice}")
+        if len(tags) > 1:
+            raise kit.OptionError(f"{folder} has several saves and no {self.tracker!r}. {choice}")
+        return folder / tags[0]
+
+    def _saves(self, root: Location) -> list[Location]:
+        return [child for child in root.children()[:_TAGS_SEARCHED] if self.is_save(child)]
+
+
+ZERO = Kind("deepspeed", "latest", universal=False)
+UNIVERSAL = Kind("deepspeed-universal", "latest_universal", universal=True)
+
+
+def _folder(location: Location) -> Location:
+    own = re.fullmatch(f"{ANY_FILE}|latest(_universal)?", location.name, re.I)
+    if (own and location.is_file()) or (
+        location.name == "zero" and location.parent.children(ANY_FILE)
+    ):
+        return location.parent
+    return location
+
+
+def refuse_variants(save: Location) -> None:
+    for variant, pattern in _VARIANTS.items():
+        if files := save.children(pattern):
+            raise unsupported(save, variant, f"it has {files[0].name}")
+
+
+def unsupported(save: Location, variant: str, sign: str) -> kit.UnsupportedError:
+    return kit.UnsupportedError(
+        f"{save} was saved by DeepSpeed with {variant}: {sign}. That variant is not supported; "
+        "only ZeRO data parallelism is. Export a full state dict from the job instead."
+    )
+
+
+def with_side_files(checkpoint: Checkpoint, save: Location) -> Checkpoint:
+    """Add what lies in the save and, as a trainer's config and tokenizer do, beside its tracker."""
+    own = [entry.name for entry in save.children(f"{ANY_FILE}|zero")]
+    checkpoint = kit.with_side_files(checkpoint, save, [*own, *_ROOT_FILES])
+    if save.parent.children("latest(_universal)?"):
+        return kit.with_side_files(checkpoint, save.parent, [save.name, *_ROOT_FILES])
+    return checkpoint

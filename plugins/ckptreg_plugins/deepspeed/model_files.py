@@ -1,0 +1,273 @@
+"""The `model_states.pt` files, which both formats have: names, ties, buffers and client state."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from attrs import evolve, frozen
+
+from ckptreg import toolkit as kit
+from ckptreg.toolkit import Checkpoint, Location, Note, Optimizer, Tensor
+from ckptreg_plugins.deepspeed import folder
+from ckptreg_plugins.deepspeed.partitions import (
+    Shapes,
+    SlicedGroup,
+    Zero,
+    before_round_robin,
+)
+
+VERSION = "0.20.3"
+"""The release whose files the writers imitate. Its loaders refuse a file that names none."""
+
+STRUCTURE = frozenset(
+    {
+        "module",
+        "buffer_names",
+        "optimizer",
+        "param_shapes",
+        "frozen_param_shapes",
+        "frozen_param_fragments",
+        "shared_params",
+        "dp_world_size",
+        "mp_world_size",
+        "checkpoint_parallel_dimensions",
+        "universal_checkpoint_info",
+    }
+)
+"""The keys that describe the files. The others are the run's own state."""
+
+_NONE_IF_UNUSED = ("lr_scheduler", "data_sampler", "random_ltd")
+
+
+@frozen
+class Saved:
+    """What the readers remember for the writers."""
+
+    tag: str
+    zero: Zero
+    buffers: frozenset[str]
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> "Saved | None":
+        saved: Saved | None = checkpoint.envelope.details.get(folder.ZERO.name)
+        return saved
+
+
+def load_rank_file(file: Location) -> dict[str, Any]:
+    source = file.open()
+    tree = kit.load_torch_save(source)
+    if not isinstance(tree, dict):
+        raise kit.DamagedError(f"{file} holds {tree!r:.80}, not DeepSpeed's state.")
+    # The prefix says nothing of the rank, and the loader takes either spelling.
+    name = (kit.torch_save_name(source) or "").removeprefix("bf16_")
+    if name.endswith("_states") and not file.name.lower().endswith(f"{name}.pt"):
+        raise kit.DamagedError(f"{file} is a copy of {name}.pt. Restore the original.")
+    return tree
+
+
+def require_same(files: Sequence[Location], values: Sequence[Any], what: str) -> None:
+    for file, value in zip(files, values, strict=True):
+        if not kit.trees.same(values[0], value):
+            raise kit.DamagedError(
+                f"{file} and {files[0].name} are not from one save: they differ in {what}."
+            )
+
+
+@frozen
+class ModelFiles:
+    save: Location
+    files: Sequence[Location]
+    trees: Sequence[Mapping[str, Any]]
+    sliced: bool
+    """Whether they are stage 3's: one a rank, with placeholders for the parameters."""
+
+    @staticmethod
+    def load(save: Location, either: bool = False) -> "ModelFiles":
+        """With `either`, a folder may have both kinds, and the whole one is taken."""
+        folder.refuse_variants(save)
+        whole = save.children(r"mp_rank_00_model_states\.pt")
+        ranks = kit.find_rank_files(save, folder.MODEL_FILE)
+        if not whole and not ranks:
+            raise kit.NotFoundError(f"{save} has no model_states.pt file, which holds the names.")
+        if whole and ranks and not either:
+            raise kit.DamagedError(
+                f"{save} has both {whole[0].name} and {ranks[0]}: two runs were saved under one "
+                "tag. Move the older files away."
+            )
+        first = load_rank_file(file := whole[0] if whole else ranks[0].first)
+        with kit.parsing(file, "a DeepSpeed model file"):
+            _refuse_variants(save, first)
+            files = whole[:1] or ranks[0].complete(first["dp_world_size"])
+        trees = [first, *save.map(load_rank_file, files[1:])]
+        for key in ("global_steps", "dp_world_size", "param_shapes", "frozen_param_shapes"):
+            require_same(files, [tree.get(key) for tree in trees], key)
+        return ModelFiles(save, files, trees, sliced=not whole)
+
+    @property
+    def first(self) -> Mapping[str, Any]:
+        return self.trees[0]
+
+    @property
+    def world_size(self) -> int:
+        return int(self.first["dp_world_size"])
+
+    @property
+    def param_shapes(self) -> list[Shapes]:
+        groups = self.first.get("param_shapes") or []
+        return [{name: tuple(shape) for name, shape in group.items()} for group in groups]
+
+    def settings(self, ds_config: Any) -> Zero:
+        """What the config states, or else what shows in the flat groups."""
+        stated = Zero.stated(ds_config)
+        if not isinstance(ds_config, dict) and not self.sliced:
+            places = {name: place for place, name in enumerate(self.first["module"])}
+            orders = [[places.get(name, -1) for name in group] for group in self.param_shapes]
+            stated["round_robin_gradients"] = any(o != sorted(o) for o in orders) and all(
+                before_round_robin(order, self.world_size) == sorted(order) for order in orders
+            )
+        return Zero(**{**stated, "stage": 3 if self.sliced else min(stated.get("stage", 2), 2)})
+
+    def checkpoint(
+        self, masters: Mapping[str, Tensor], optimizer: Optimizer | None, zero: Zero
+    ) -> Checkpoint:
+        module, notes = self._module(masters)
+        tree = {"module": module} | ({"optimizer": optimizer.to_tree()} if optimizer else {})
+        keys = kit.TreeReadOptions(model_key="module")
+        checkpoint = kit.checkpoint_from_tree(tree, keys)
+
+        names = {saved: name for name, saved in checkpoint.envelope.model_names.items()}
+        ties = {names[alias]: names[name] for alias, name in self._ties(module).items()}
+        buffers = frozenset(names[n] for n in self.first.get("buffer_names") or () if n in names)
+        extra, rank_state = kit.separate_rank_state(list(map(_own_state, self.trees)))
+        envelope = evolve(
+            checkpoint.envelope,
+            model_path=None,
+            optimizer_path=None,
+            key_order=(),
+            details={folder.ZERO.name: Saved(self.save.name, zero, buffers)},
+        )
+        checkpoint = evolve(
+            checkpoint,
+            aliases={**checkpoint.aliases, **ties},
+            extra=extra,
+            rank_state=rank_state,
+            layout=kit.Layout({"dp": self.world_size}),
+            envelope=envelope,
+            notes=(*checkpoint.notes, *notes),
+        )
+        return folder.with_side_files(checkpoint, self.save)
+
+    def _ties(self, module: Mapping[str, Any]) -> dict[str, str]:
+        # DeepSpeed finds ties by address, which all empty tensors share.
+        return {
+            alias: name
+            for alias, name in (self.first.get("shared_params") or {}).items()
+            if alias in module and name in module and module[name].numel
+        }
+
+    def _module(self, masters: Mapping[str, Tensor]) -> tuple[dict[str, Any], list[Note]]:
+        """The state dict, with what stands for each placeholder."""
+        saved = self.first["module"]
+        module = kit.trees.like(saved, saved.items())
+        for name, master in masters.items():
+            if name not in saved:
+                module[name] = master
+            elif self.sliced:
+                module[name] = master.cast(saved[name].dtype)
+            elif saved[name].shape != master.shape:
+                raise kit.DamagedError(f"{self.files[0]} gives {name} two different shapes.")
+        if not self.sliced:
+            return module, []
+
+        frozen = self.first.get("frozen_param_shapes") or {}
+        for name, shape in frozen.items():
+            group = SlicedGroup({name: tuple(shape)}, self.world_size)
+            parts = [tree["frozen_param_fragments"][name].flatten() for tree in self.trees]
+            if parts[0].dtype != saved.get(name, parts[0]).dtype:
+                raise folder.unsupported(self.save, "quantized frozen weights", f"{name} is one")
+            for rank in group.misfits(parts):
+                raise kit.DamagedError(f"{self.files[rank]} has a slice of {name} of a wrong size.")
+            module |= group.join(parts, name)
+        ties = self.first.get("shared_params") or {}
+        module |= {a: module[name] for a, name in ties.items() if a in saved and name in module}
+        known = {*masters, *frozen, *(self.first.get("buffer_names") or ())}
+        lost = [
+            name
+            for name, value in module.items()
+            if isinstance(value, Tensor)
+            and value.shape == (0,)
+            and ties.get(name, name) not in known
+        ]
+        if not lost:
+            return module, []
+        message = (
+            f"DeepSpeed saved no values for {kit.some(lost)}, which were neither optimized nor "
+            "recorded as frozen. They are left out."
+        )
+        kept = ((name, value) for name, value in module.items() if name not in lost)
+        return kit.trees.like(module, kept), [Note("warning", message)]
+
+
+def _own_state(tree: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in tree.items()
+        if key not in STRUCTURE and (value is not None or key not in _NONE_IF_UNUSED)
+    }
+
+
+def _refuse_variants(save: Location, tree: Mapping[str, Any]) -> None:
+    sizes = tree.get("checkpoint_parallel_dimensions") or {}
+    if tree["module"] is None or sizes.get("pp_degree", 1) > 1:
+        raise folder.unsupported(save, "pipeline parallelism", "its model file holds no weights")
+    if (size := tree.get("mp_world_size", 1)) > 1:
+        raise folder.unsupported(save, "tensor parallelism", f"mp_world_size is {size}")
+    if tree.get("ds_autoep_layers") or (
+        "num_experts" in tree
+        and "param_shapes" in tree
+        and any("deepspeed_moe" in name for name in tree["module"])
+    ):
+        raise folder.unsupported(save, "a mixture of experts (MoE)", "its model has experts")
+
+
+def model_tree(
+    checkpoint: Checkpoint, groups: Sequence[Shapes], frozen: Collection[str], world_size: int
+) -> dict[str, Any]:
+    """A model file with whole tensors. `groups` are flat groups, and all else is a buffer."""
+    model, aliases = checkpoint.model, checkpoint.aliases
+    parameters = {*frozen, *(name for group in groups for name in group)}
+    return {
+        "module": OrderedDict({**model, **checkpoint.module_state}),
+        "buffer_names": [name for name in model if aliases.get(name, name) not in parameters],
+        "optimizer": None,
+        "param_shapes": [_sizes(group) for group in groups] or None,
+        "frozen_param_shapes": _sizes({name: model[name].shape for name in frozen}),
+        "frozen_param_fragments": OrderedDict((name, model[name]) for name in frozen),
+        "shared_params": dict(aliases),
+        "dp_world_size": world_size,
+        "mp_world_size": 1,
+        **dict.fromkeys(_NONE_IF_UNUSED),
+        **checkpoint.extra,
+    }
+
+
+def sliced_tree(whole: Mapping[str, Any], rank: int) -> dict[str, Any]:
+    """What `rank` saves of that file under stage 3."""
+    buffers = set(whole["buffer_names"])
+    module = OrderedDict(
+        (name, Tensor.zeros(v.dtype, (0,)) if isinstance(v, Tensor) and name not in buffers else v)
+        for name, v in whole["module"].items()
+    )
+    fragments = OrderedDict(
+        (name, kit.rank_slice(tensor.flatten(), whole["dp_world_size"], rank))
+        for name, tensor in whole["frozen_param_fragments"].items()
+    )
+    return {**whole, "module": module, "frozen_param_fragments": fragments}
+
+
+def _sizes(shapes: Shapes) -> dict[str, kit.Size]:
+    return OrderedDict((name, kit.Size(shape)) for name, shape in shapes.items())
+
+
+def planned(tag: str, name: str, tree: Mapping[str, Any]) -> kit.PlannedFile:
+    return kit.PlannedFile(f"{tag}/{name}.pt", kit.plan_torch_save(tree, name=name))
