@@ -1,43 +1,19 @@
 """Making a checkpoint into one that DeepSpeed could have saved. Both writers start here."""
 
-import fnmatch
 import re
-from collections.abc import Collection, Mapping
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
-import attrs
-from attrs import evolve, frozen
+from attrs import evolve
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Checkpoint, Note, Optimizer, Tensor
+from ckptreg.toolkit import Checkpoint, Note, Optimizer
 from ckptreg_plugins.deepspeed import folder, model_files, optimizers
 from ckptreg_plugins.deepspeed.model_files import Saved
-
-_USUAL_PARAMETER = re.compile(r"(.*[._])?(weight|bias)(_[a-z]+_l\d+.*)?")
-_USUAL_BUFFER = re.compile(r"(.*[._])?(running_mean|running_var|inv_freq|mask|freqs_cis)")
+from ckptreg_plugins.deepspeed.roles import Roles, SaveOptions, with_roles
 
 
-def _globs(given: Any) -> tuple[str, ...]:
-    return tuple(filter(None, given.split(",") if isinstance(given, str) else map(str, given)))
-
-
-@frozen(kw_only=True)
-class WriteOptions:
-    tag: str | None = kit.option(
-        None, "The save's folder. By default the source's, or global_step and the step."
-    )
-    unused: tuple[str, ...] = kit.option(
-        (), "Globs of parameters that have no state yet but are not frozen. Theirs is zero.", _globs
-    )
-    buffers: tuple[str, ...] | None = kit.option(
-        None, "Globs of the buffers. By default, as in the source, or else told by name.", _globs
-    )
-    wrappers: Literal["keep", "strip"] | None = kit.option(
-        None, "Name segments such as _orig_mod. By default they are kept only from DeepSpeed."
-    )
-
-
-def fit(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
+def fit(checkpoint: Checkpoint, options: SaveOptions) -> Checkpoint:
     """Give each group one set of slots and one step, masters included, and the run its counters."""
     if taken := sorted(model_files.STRUCTURE & checkpoint.extra.keys()):
         raise kit.UnsupportedError(
@@ -46,8 +22,7 @@ def fit(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
         )
     if not checkpoint.model:
         raise kit.UnsupportedError("There are no weights, and DeepSpeed saves nothing without.")
-    checkpoint = _with_buffers_known(checkpoint, options)
-    checkpoint = kit.with_masters(_with_unused(checkpoint, options.unused))
+    checkpoint = with_roles(checkpoint, options)
     notes, steps = list(checkpoint.notes), [0]
     if optimizer := checkpoint.optimizer:
         if taken := sorted(optimizers.STRUCTURE & optimizer.extra.keys()):
@@ -64,72 +39,6 @@ def fit(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
         optimizer = evolve(optimizer, state=state, param_groups=groups)
     extra = {"global_steps": max(steps), "skipped_steps": 0, **checkpoint.extra}
     return evolve(checkpoint, optimizer=optimizer, extra=extra, notes=notes)
-
-
-def _matching(names: Collection[str], globs: Collection[str], option: str) -> set[str]:
-    found = {
-        glob: [n for n in names if n == glob or fnmatch.fnmatchcase(n, glob)] for glob in globs
-    }
-    if idle := [glob for glob, matches in found.items() if not matches]:
-        raise kit.OptionError(f"-w {option} has {kit.some(idle)}, which matches no candidate.")
-    return {name for matches in found.values() for name in matches}
-
-
-def _with_unused(checkpoint: Checkpoint, globs: Collection[str]) -> Checkpoint:
-    """Start the state of parameters that have had no gradient yet, as the optimizer would."""
-    optimizer = checkpoint.optimizer or Optimizer()
-    stateless = [str(key) for key in optimizer.keys if not optimizer.state.get(key)]
-    if not (unused := _matching(stateless, globs, "unused")):
-        return checkpoint
-    state, model = dict(optimizer.state), checkpoint.model
-    for group in optimizer.param_groups:
-        peer = next((name for name in group["params"] if name in model and state.get(name)), "")
-        for name in unused.intersection(group["params"], model):
-            slots = {
-                slot: Tensor.zeros(value.dtype, model[name].shape)
-                if slot != "step" and isinstance(value, Tensor) and value.shape == model[peer].shape
-                else value
-                for slot, value in state.get(peer, {}).items()
-            }
-            state[name] = {**slots, "master": kit.master_of(model[name], name)}
-    return evolve(checkpoint, optimizer=evolve(optimizer, state=state))
-
-
-def _with_buffers_known(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
-    """A state dict does not tell buffers from frozen parameters, and stage 3 saves them apart."""
-    model, saved = checkpoint.model, Saved.of(checkpoint)
-    grouped = set(checkpoint.optimizer.keys) if checkpoint.optimizer else set()
-    loose = [name for name in model if name not in grouped and name not in checkpoint.aliases]
-    guessed = options.buffers is None and not (saved and saved.buffers <= model.keys())
-    if options.buffers is not None:
-        buffers = _matching(loose, options.buffers, "buffers")
-    elif saved and not guessed:
-        buffers = set(saved.buffers)
-    else:
-        buffers = {
-            name
-            for name in loose
-            if model[name].dtype.kind != "float"
-            or (not _USUAL_PARAMETER.fullmatch(name) if grouped else _USUAL_BUFFER.fullmatch(name))
-        }
-    return _Buffers(frozenset(buffers), guessed).noted_in(checkpoint)
-
-
-@frozen
-class _Buffers:
-    """What `fit` tells `plan`: once the frozen have left their groups, it is harder to see."""
-
-    names: frozenset[str]
-    guessed: bool
-
-    def noted_in(self, checkpoint: Checkpoint) -> Checkpoint:
-        details = {**checkpoint.envelope.details, "deepspeed buffers": self}
-        return evolve(checkpoint, envelope=evolve(checkpoint.envelope, details=details))
-
-    @staticmethod
-    def of(checkpoint: Checkpoint) -> "_Buffers":
-        buffers: _Buffers = checkpoint.envelope.details["deepspeed buffers"]
-        return buffers
 
 
 def _shared_scalars(
@@ -178,34 +87,7 @@ def _alike(optimizer: Optimizer, group: Mapping[str, Any]) -> dict[str, dict[str
     return state
 
 
-@frozen
-class Roles:
-    """What DeepSpeed takes each tensor of a fitted checkpoint for."""
-
-    groups: list[list[str]]
-    """The trained parameters. With no optimizer, all that could be trained are one group."""
-    frozen: list[str]
-    buffers: list[str]
-    guessed: bool
-
-    @staticmethod
-    def of(checkpoint: Checkpoint) -> "Roles":
-        buffers, guessed = attrs.astuple(_Buffers.of(checkpoint), recurse=False)
-        model = {k: v for k, v in checkpoint.model.items() if k not in checkpoint.aliases}
-        if checkpoint.optimizer:
-            groups = [list(group["params"]) for group in checkpoint.optimizer.param_groups]
-        else:
-            fits = [
-                k for k, v in model.items() if v.dtype.kind == "float" and v.dtype.itemsize <= 4
-            ]
-            trainable = [name for name in fits if name not in buffers and model[name].numel]
-            groups = [trainable] if trainable else []
-        others = model.keys() - {name for group in groups for name in group}
-        frozen = [name for name in model if name in others and name not in buffers]
-        return Roles(groups, frozen, [n for n in model if n in others and n in buffers], guessed)
-
-
-def under_saved_names(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
+def under_saved_names(checkpoint: Checkpoint, options: SaveOptions) -> Checkpoint:
     """With the wrapper segments that the resuming job's names have."""
     if not (options.wrappers == "keep" if options.wrappers else Saved.of(checkpoint)):
         return checkpoint
@@ -214,9 +96,8 @@ def under_saved_names(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoi
     def saved(name: str) -> str:
         return names.get(name, name)
 
-    buffers = _Buffers.of(checkpoint)
     return evolve(
-        evolve(buffers, names=frozenset(map(saved, buffers.names))).noted_in(checkpoint),
+        Roles.of(checkpoint).renamed(saved).noted_in(checkpoint),
         model={saved(name): tensor for name, tensor in checkpoint.model.items()},
         module_state={saved(name): value for name, value in checkpoint.module_state.items()},
         aliases={saved(alias): saved(name) for alias, name in checkpoint.aliases.items()},

@@ -46,6 +46,7 @@ class Saved:
     tag: str
     zero: Zero
     buffers: frozenset[str]
+    frozen: frozenset[str]
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Saved | None":
@@ -137,14 +138,17 @@ class ModelFiles:
 
         names = {saved: name for name, saved in checkpoint.envelope.model_names.items()}
         ties = {names[alias]: names[name] for alias, name in self._ties(module).items()}
-        buffers = frozenset(names[n] for n in self.first.get("buffer_names") or () if n in names)
+        buffers, frozen = (
+            frozenset(names[name] for name in self.first.get(key) or () if name in names)
+            for key in ("buffer_names", "frozen_param_shapes")
+        )
         extra, rank_state = kit.separate_rank_state(list(map(_own_state, self.trees)))
         envelope = evolve(
             checkpoint.envelope,
             model_path=None,
             optimizer_path=None,
             key_order=(),
-            details={folder.ZERO.name: Saved(self.save.name, zero, buffers)},
+            details={folder.ZERO.name: Saved(self.save.name, zero, buffers, frozen)},
         )
         checkpoint = evolve(
             checkpoint,

@@ -15,9 +15,9 @@ from attrs import evolve, frozen
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Location, Match, Note, Plan, PlannedFile, Target, Tensor
 from ckptreg_plugins.deepspeed import fitting, folder, model_files, optimizers
-from ckptreg_plugins.deepspeed.fitting import Roles
 from ckptreg_plugins.deepspeed.model_files import ModelFiles, planned
 from ckptreg_plugins.deepspeed.partitions import Shapes
+from ckptreg_plugins.deepspeed.roles import Roles, SaveOptions
 
 _GLOBAL_STATE = "zero/optimizer_state.pt"
 _MASTER = "fp32"
@@ -98,7 +98,7 @@ def _refuse_scrambled(model: ModelFiles, masters: Mapping[str, Tensor]) -> None:
 
 class UniversalWriter(kit.Writer):
     name = folder.UNIVERSAL.name
-    Options = fitting.WriteOptions
+    Options = SaveOptions
     abilities = kit.Abilities(optimizer=True, extra=True, ties=True)
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
@@ -121,7 +121,7 @@ class UniversalWriter(kit.Writer):
         # Each stage looks for a model file of its own name. One copy of the weights is enough.
         shapes = [{name: model[name].shape for name in names} for names in roles.groups]
         whole = model_files.model_tree(checkpoint, shapes, roles.frozen, world_size=1)
-        lean = dict(whole, frozen_param_shapes=None, frozen_param_fragments={})
+        lean: dict[str, Any] = dict(whole, frozen_param_shapes=None, frozen_param_fragments={})
         files += [
             planned(
                 tag, "zero_pp_rank_0_mp_rank_00_model_states", model_files.sliced_tree(lean, 0)

@@ -10,15 +10,15 @@ from attrs import evolve, frozen
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Note, Plan, Target, Tensor
 from ckptreg_plugins.deepspeed import fitting, folder, model_files, optimizers
-from ckptreg_plugins.deepspeed.fitting import Roles
 from ckptreg_plugins.deepspeed.model_files import Saved, planned
 from ckptreg_plugins.deepspeed.partitions import FlatGroup, SlicedGroup, WholeGroup, Zero
+from ckptreg_plugins.deepspeed.roles import Roles, SaveOptions
 
 _FRAGMENT = kit.Global("deepspeed.utils.tensor_fragment", "fragment_address")
 
 
 @frozen(kw_only=True)
-class WriteOptions(fitting.WriteOptions):
+class WriteOptions(SaveOptions):
     stage: Literal[1, 2, 3] | None = kit.option(
         None, "The ZeRO stage of the job that will resume. By default the source's, or 2."
     )
@@ -232,7 +232,7 @@ def _advice(checkpoint: Checkpoint, roles: Roles, zero: Zero, world_size: int) -
         yield Note(
             "info",
             f"Taken for buffers: {kit.some(roles.buffers) or 'nothing'}. For frozen parameters: "
-            f"{kit.some(roles.frozen) or 'nothing'}. -w buffers= says otherwise.",
+            f"{kit.some(roles.frozen) or 'nothing'}. Correct that with -w buffers= and -w frozen=.",
         )
     if not checkpoint.optimizer:
         yield Note("info", "There is no optimizer, so the job must pass load_module_only=True.")
