@@ -117,7 +117,7 @@ def _read_everything(
         whole = _bytes(listed.file)
         jobs.append(Job(listed, "", [Hash(whole, 0, whole.numel, listed.algorithm)]))
 
-    results, found = survey(jobs, settings, forgiving=True)
+    results, found = survey(jobs, settings, thorough=True)
     faults += found
     for listed in checkpoint.file_sums:
         faults += [
@@ -171,7 +171,7 @@ def _check_files(location: Location, refusal: CkptregError, settings: Settings) 
             faults.append(Fault("unreadable", str(error)))
         except UnsupportedError:
             continue
-    faults += survey(jobs, settings, forgiving=True).faults
+    faults += survey(jobs, settings, thorough=True).faults
     message = "The checkpoint cannot be put together, so its values were not checked."
     return Check(
         path=location.path,

@@ -59,12 +59,12 @@ class Audit:
         """Count what an earlier run read. Something must then be read from that record again."""
         self._note(key, piece)
 
-    def gaps(self, block_bytes: int) -> list[_ReadGap]:
+    def gaps(self, block_bytes: int, however_long: bool = False) -> list[_ReadGap]:
         """Steps that read what is still needed to check the records that were nearly all read."""
         steps = []
         for key, reading in list(self._open.items()):
             record, pieces = reading.record, reading.pieces
-            if record is None or not _nearly_whole(record, pieces):
+            if record is None or not (however_long or _nearly_whole(record, pieces)):
                 del self._open[key]
                 continue
             pieces[:] = _without_overlaps(pieces)

@@ -1,7 +1,5 @@
 """Finite values that a cast makes infinite, found while the cast's block is at hand."""
 
-from collections.abc import Iterable, Mapping
-
 import numpy as np
 
 from ckptreg.errors import some
@@ -11,7 +9,7 @@ from ckptreg.state.gather import Array
 from ckptreg.state.notes import Note
 from ckptreg.state.numbers import as_numbers, slices, surely_finite
 
-Overflows = Mapping[str, list[int]]
+Overflows = dict[str, list[int]]
 """For a tensor's label, flat positions. A mere count would be wrong where boxes are cast twice."""
 
 _MOST_COUNTED = 1000
@@ -35,15 +33,16 @@ def overflowing(cast: Cast, box: Box, values: Array, out: Array) -> list[int]:
     return found
 
 
-def overflow_notes(results: Iterable[Overflows]) -> list[Note]:
-    found: dict[str, set[int]] = {}
-    for overflows in results:
-        for label, positions in overflows.items():
-            if len(found.setdefault(label, set())) <= _MOST_COUNTED:
-                found[label].update(positions)
+def add_overflows(found: Overflows, more: Overflows) -> None:
+    for label, positions in more.items():
+        if positions:
+            found[label] = sorted({*found.get(label, ()), *positions})[: _MOST_COUNTED + 1]
+
+
+def overflow_notes(found: Overflows) -> list[Note]:
     counts = [
         f"{len(at) if len(at) <= _MOST_COUNTED else f'over {_MOST_COUNTED}'} in {label}"
-        for label, at in found.items()
+        for label, at in sorted(found.items())
     ]
     message = (
         f"Values overflow to infinity in the cast: {some(counts, 10)}. "

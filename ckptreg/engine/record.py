@@ -11,6 +11,7 @@ from typing import Any
 from attrs import frozen
 
 from ckptreg.engine.audit import Audit, key_of
+from ckptreg.engine.overflow import Overflows, add_overflows
 from ckptreg.engine.worker import Outcome
 from ckptreg.errors import DestinationError
 
@@ -55,6 +56,9 @@ class RoundRecord:
     def __init__(self, number: int, entries: Sequence[Any], save: Callable[[Any], None]) -> None:
         self._number, self._save = number, save
         self._tasks = [entry for entry in entries if entry.get("round") == number]
+        self.overflows: Overflows = {}
+        for task in self._tasks:
+            add_overflows(self.overflows, task["overflows"])
 
     def restore(self, audit: Audit) -> dict[int, Any]:
         """The results of the steps that need not run again."""
@@ -83,11 +87,13 @@ class RoundRecord:
 
     def add(self, steps: Sequence[int], outcome: Outcome, audit: Audit) -> None:
         read = [(key_of(record), *piece) for record, *piece in outcome.record_parts]
+        add_overflows(self.overflows, outcome.overflows)
         self._save(
             {
                 "round": self._number,
                 "steps": list(steps),
                 "results": outcome.results,
+                "overflows": outcome.overflows,
                 "read": [part for part in read if part[0] not in audit.passed],
                 "passed": list({part[0] for part in read} & audit.passed),
             }

@@ -7,6 +7,7 @@ from typing import Any
 from ckptreg.engine import identity
 from ckptreg.engine.destination import Destination, Leftover
 from ckptreg.engine.executor import executor_of, run_steps
+from ckptreg.engine.overflow import Overflows, add_overflows, overflow_notes
 from ckptreg.engine.record import Job, RoundRecord
 from ckptreg.engine.settings import Settings
 from ckptreg.errors import StorageError
@@ -88,12 +89,17 @@ class Run:
         vet(notes)
         rounds = destination.rounds(staging, settings.block_bytes)
         results: Any = None
+        overflows: Overflows = {}
         for number in count():
             try:
                 steps = rounds.send(results)
             except StopIteration:
                 break
-            results = run_steps(steps, settings, RoundRecord(number, entries, self._saver(job)))
+            record = RoundRecord(number, entries, self._saver(job))
+            results = run_steps(steps, settings, record)
+            add_overflows(overflows, record.overflows)
+        notes += overflow_notes(overflows)
+        vet(notes)
         once(destination.write_callbacks)
         if verify:
             notes += verify(once(destination.preview), settings)

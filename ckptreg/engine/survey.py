@@ -4,8 +4,8 @@ A conversion stops at the first bad checksum. `check`, `diff` and `digest` have 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from attrs import evolve, frozen
@@ -68,37 +68,50 @@ class Job(NamedTuple):
     steps: Iterable[Step]
 
 
-def survey(jobs: Sequence[Job], settings: Settings, *, forgiving: bool = False) -> Survey:
-    """A wrong CRC32 is a fault. Bytes that cannot be read are an error, unless `forgiving`."""
+def survey(jobs: Sequence[Job], settings: Settings, *, thorough: bool = False) -> Survey:
+    """A wrong CRC32 is a fault, and bytes that cannot be read are an error.
+
+    If `thorough`, those are a fault too, and each record that is touched is read to its end.
+    """
     steps = [(job, step) for job in jobs for step in job.steps]
     results: dict[Any, list[Any]] = {job.key: [] for job in jobs}
     unreadable: dict[str, dict[str, None]] = defaultdict(dict)
     readers: dict[Extent, dict[str, None]] = defaultdict(dict)
     audits: dict[Extent, Audit] = defaultdict(Audit)
+    corrupt: dict[Extent, str] = {}
+
+    @contextmanager
+    def judging(record: Extent) -> Iterator[None]:
+        try:
+            yield
+        except DamagedError as error:
+            corrupt[record] = str(error)
 
     def run(steps: Sequence[tuple[Job | None, Step]], settings: Settings) -> None:
         outcomes = run_steps([_Witnessed(step) for _, step in steps], settings)
         for (job, _), (result, parts) in zip(steps, outcomes, strict=True):
             labels = {job.label: None} if job and job.label else {}
             for part in parts:
-                audits[part.record].add([part])
                 readers[part.record] |= labels
+                with judging(part.record):
+                    audits[part.record].add([part])
             if isinstance(result, CkptregError):
-                if not forgiving:
+                if not thorough:
                     raise result
                 unreadable[str(result)] |= labels
             elif job:
                 results[job.key].append(result)
 
     run(steps, settings)
-    gaps = [(None, gap) for audit in audits.values() for gap in audit.gaps(settings.block_bytes)]
-    run(gaps, evolve(settings, progress=None))
-    faults = [_fault("unreadable", message, labels) for message, labels in unreadable.items()]
-    for record, audit in audits.items():
-        try:
-            audit.finish()
-        except DamagedError as error:
-            faults.append(_fault("checksum", str(error), readers[record]))
+    gaps: list[Step] = []
+    for record in [record for record in audits if record not in corrupt]:
+        with judging(record):
+            gaps += audits[record].gaps(settings.block_bytes, however_long=thorough)
+    run([(None, gap) for gap in gaps], evolve(settings, progress=None))
+    faults = [
+        *(_fault("unreadable", message, labels) for message, labels in unreadable.items()),
+        *(_fault("checksum", message, readers[record]) for record, message in corrupt.items()),
+    ]
     return Survey(results, faults)
 
 

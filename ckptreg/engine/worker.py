@@ -5,9 +5,13 @@ from typing import Any, NamedTuple, Protocol
 
 from zlib_ng.zlib_ng import crc32
 
+from ckptreg.engine.overflow import Overflows, add_overflows, overflowing
 from ckptreg.errors import DamagedError
-from ckptreg.state.gather import Gatherer
+from ckptreg.state.box import Box
+from ckptreg.state.elementwise import Cast
+from ckptreg.state.gather import Array, Gatherer
 from ckptreg.state.source import Extent, Source
+from ckptreg.state.tensor import Elementwise
 
 
 class Step(Protocol):
@@ -37,6 +41,7 @@ class Outcome(NamedTuple):
     results: list[Any]
     """One for each step."""
     record_parts: list[RecordPart]
+    overflows: Overflows
 
 
 class Worker(Gatherer):
@@ -45,6 +50,7 @@ class Worker(Gatherer):
     def __init__(self, block_bytes: int) -> None:
         super().__init__(block_bytes)
         self._record_parts: list[RecordPart] = []
+        self._overflows: Overflows = {}
 
     def read(self, source: Source, offset: int, buffer: memoryview) -> None:
         source.read_into(offset, buffer)
@@ -54,9 +60,14 @@ class Worker(Gatherer):
             else:
                 self._record_parts.append(RecordPart(source, offset, len(buffer), crc32(buffer)))
 
+    def apply(self, tensor: Elementwise, box: Box, values: Array, out: Array) -> None:
+        tensor.apply(values, out)
+        if isinstance(tensor, Cast) and tensor.label:
+            add_overflows(self._overflows, {tensor.label: overflowing(tensor, box, values, out)})
+
     def run(self, task: Task) -> Outcome:
-        self._record_parts = []
-        return Outcome([step.run(self) for step in task], self._record_parts)
+        self._record_parts, self._overflows = [], {}
+        return Outcome([step.run(self) for step in task], self._record_parts, self._overflows)
 
 
 def require_crc32(record: Extent, found: int) -> None:

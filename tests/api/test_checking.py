@@ -214,6 +214,12 @@ def test_check_lists_every_fault(tmp_path, cli, budget):
     assert "extra/best_loss has 0 NaN and 1 infinite" in result.err
 
 
+def test_check_reads_all_of_a_record_of_which_a_tensor_is_a_small_part(tmp_path):
+    torch.save({"w": (arange(100_000) + 0.25)[:10]}, tmp_path / "a.pt")
+    flip(tmp_path / "a.pt", 3.25)
+    assert [fault.tensors for fault in ckptreg.check(tmp_path / "a.pt").faults] == [("model/w",)]
+
+
 def test_check_runs_what_a_reader_attached():
     one, other = of({"one": arange(2), "other": arange(2) + 1}).model.values()
     replicated = Tensor.from_shards("fp32", (2,), [Shard(Box.whole((2,)), t) for t in (one, other)])

@@ -213,6 +213,18 @@ def test_casts_round_as_torch_does_and_spare_the_optimizer(run, dtype):
     assert saved["model"]["head.weight"].data_ptr() == saved["model"]["embed.weight"].data_ptr()
 
 
+@pytest.mark.parametrize("dtype", ["fp16", "float8_e4m3fn", "float8_e5m2fnuz"])
+def test_overflow_is_counted_and_strict_refuses_it(run, dtype):
+    few = torch.ones(100, 100)
+    few[0, 0], few[50, 1], few[99, 99], few[1, 1], few[2, 2] = 7e4, -7e4, 1e30, torch.inf, torch.nan
+    state = {"few": few, "fine": torch.tensor(448.0), "many": few + 1e6, "one": torch.tensor(-1e9)}
+    result = run(state, "--dtype", dtype, "--max-memory", "32K")
+    assert "warning: Values overflow" in result.err
+    assert "cast: 3 in few, over 1000 in many, 1 in one." in result.err
+    assert run(state, "--dtype", dtype, "--strict").code == 2
+    assert run(state, "--dtype", "bf16", "--strict").code == 0
+
+
 def test_a_cast_keeps_the_shards(tmp_path):
     ckptreg.write(ckptreg.Checkpoint.from_state_dict(job()), tmp_path / "a", "dcp", layout="dp=2")
     ckptreg.convert(tmp_path / "a", tmp_path / "b", transforms=[transforms.cast("fp16")])
