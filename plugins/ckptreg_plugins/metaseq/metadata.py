@@ -1,0 +1,79 @@
+"""fairscale's `shard_metadata`, as a schema and back."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckptreg.toolkit import FlatUnit, Schema
+
+_FLAT_KEY = re.compile(r"(.*\.)?flat_param(_\d+)?", re.S)
+
+
+def is_flat_key(key: str) -> bool:
+    return bool(_FLAT_KEY.fullmatch(key))
+
+
+def is_metadata(node: Any) -> bool:
+    return isinstance(node, dict) and isinstance(node.get("param_metadata"), list)
+
+
+def under(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def schema_of(metadata: Mapping[str, Any]) -> Schema:
+    """Each sharded tensor's contents. Recorded padding is not needed, and tools leave it stale."""
+    units: dict[str, FlatUnit] = {}
+    shared: dict[str, str] = {}
+    for module in metadata["param_metadata"]:
+        path = module["fsdp_path"]
+        for key, held in module["params"].items():
+            shapes = [tuple(shape) for shape in held["shapes"]]
+            if [math.prod(shape) for shape in shapes] != list(held["numels"]):
+                raise ValueError(f"the shapes of {under(path, key)} are not those of its sizes")
+            names = [under(path, name) for name in held["names"]]
+            units[under(path, key)] = FlatUnit(tuple(zip(names, shapes, strict=True)))
+        shared |= {under(path, b): under(path, a) for a, b in module.get("shared_param_info", ())}
+    return with_ties(units, shared)
+
+
+def with_ties(units: Schema, aliases: Mapping[str, str]) -> Schema:
+    """`units`, each with the aliases of the weights that it stores."""
+    return {
+        key: FlatUnit(unit.params, {a: name for a, name in aliases.items() if name in unit.names})
+        for key, unit in units.items()
+    }
+
+
+def expert_paths(metadata: Mapping[str, Any]) -> list[str]:
+    """The modules of which each rank holds a whole one of its own, and no slice."""
+    modules = metadata["param_metadata"]
+    return [module["fsdp_path"] for module in modules if module.get("no_broadcast_optim_state")]
+
+
+def metadata_of(units: Schema, padding: Mapping[str, int], buffers: Sequence[str]) -> Any:
+    """What `local_metadata_dict` returns. Its users unpack a parameter's entries by position."""
+    modules: dict[str, dict[str, Any]] = {}
+
+    def module(path: str) -> dict[str, Any]:
+        empty = {"params": {}, "no_broadcast_optim_state": False, "shared_param_info": []}
+        return modules.setdefault(path, {"fsdp_path": path, **empty})
+
+    root = module("")
+    for key, unit in units.items():
+        path = key.rpartition(".")[0] if is_flat_key(key) else ""
+        prefix = under(path, "")
+        module(path)["params"][key.removeprefix(prefix)] = {
+            "names": [name.removeprefix(prefix) for name in unit.names],
+            "shapes": [shape for _, shape in unit.params],
+            "numels": [math.prod(shape) for _, shape in unit.params],
+            "padding": padding[key],
+        }
+        for alias, name in unit.shared.items():
+            if alias.startswith(prefix):
+                pair = name.removeprefix(prefix), alias.removeprefix(prefix)
+                module(path)["shared_param_info"].append(pair)
+            else:
+                root["shared_param_info"].append((name, alias))
+    return {"param_metadata": list(modules.values()), "buffer_names": list(buffers)}

@@ -1,0 +1,163 @@
+"""Reading a grid of shards as one checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from attrs import evolve, frozen
+
+from ckptreg import toolkit as kit
+from ckptreg.toolkit import Checkpoint, Confidence, Layout, Location, Match, Note, Rule, Tensor
+from ckptreg_plugins.metaseq import job, opt_order
+from ckptreg_plugins.metaseq.assembly import Assembly
+from ckptreg_plugins.metaseq.contents import Contents, find_contents
+from ckptreg_plugins.metaseq.detection import only_grid, recognise
+from ckptreg_plugins.metaseq.memory import NAME, RECORD_KEY, Details, Record
+from ckptreg_plugins.metaseq.moments import join_optimizer
+from ckptreg_plugins.metaseq.shards import Rows, ShardFile, load_rows
+
+
+@frozen(kw_only=True)
+class ReadOptions(kit.TreeReadOptions):
+    part: int | None = kit.option(None, "Read this model part alone. The others need not be there.")
+    join: bool = kit.option(
+        True, "Join the model parts. If not, each stays flat and keeps its own copy of replicas."
+    )
+    schema: Mapping[str, kit.FlatUnit] | None = kit.option(
+        None, "What one part's flat parameters hold, where the files do not say.", kit.load_schema
+    )
+    rules: Sequence[Rule] = kit.option((), "How the model parts split each tensor.", kit.load_rules)
+
+
+class MetaseqReader(kit.Reader):
+    """Flat-parameter shards of metaseq or fairscale FSDP, and the output of metaseq's tools."""
+
+    name = NAME
+    Options = ReadOptions
+
+    def detect(self, location: Location) -> Match | None:
+        reason = recognise(location)
+        return Match(Confidence.FORMAT, reason) if reason else None
+
+    def read(self, location: Location, options: ReadOptions) -> Checkpoint:
+        grid = only_grid(location)
+        rows, job_parts = load_rows(grid, options.part, options)
+        first = rows[0][0]
+        record = Record.load(first.saved.extra, first)
+        contents = [find_contents(row, job_parts, options.schema) for row in rows]
+        # The rules may need the heads from a config among the side files.
+        outline = _outline(first, contents[0])
+        if options.part is None:
+            outline = kit.with_side_files(outline, location)
+        assembly = _assembly(rows, contents, outline, [*options.rules, *record.rules], options.join)
+
+        aliases = outline.aliases if assembly.layout else {}
+        model = assembly.tensors(lambda file: _stored(file.saved.model, aliases), "weights")
+        names = options.param_names or record.param_names
+        optimizer, notes = join_optimizer(assembly, names)
+        extra, rank_state = _extra_and_rank_state(assembly, record, aliases)
+        if options.part is not None and job_parts > 1:
+            message = f"This is model part {options.part} of {job_parts}, not the whole model."
+            notes.append(Note("warning", message, unless_format=NAME))
+        details = Details(
+            naming=grid.naming,
+            parts=job_parts,
+            only_part=options.part,
+            units=contents[0].units,
+            local_shapes={
+                key: tensor.shape
+                for key, tensor in first.saved.model.items()
+                if key not in contents[0].lengths
+            },
+            is_flat=any(key not in outline.model for key in first.saved.model)
+            or not assembly.layout,
+            metadata_key=first.metadata_key,
+            rng_trackers=[job.rng_trackers(row[0].saved.extra) for row in rows],
+        )
+        saved = first.saved.envelope
+        envelope = evolve(saved, model_names={}, model_attributes=None, details={NAME: details})
+        rules = assembly.layout.rules if assembly.layout else ()
+        return evolve(
+            outline,
+            model=_with_aliases(model, aliases),
+            aliases=aliases,
+            optimizer=optimizer,
+            extra=extra,
+            rank_state=rank_state,
+            layout=Layout({"dp": len(rows[0]), "tp": len(rows)}, rules),
+            envelope=envelope,
+            notes=(*outline.notes, *contents[0].notes, *notes),
+        )
+
+
+def _outline(file: ShardFile, contents: Contents) -> Checkpoint:
+    """The first file with the names and ties of the model. Its tensors have one part's shapes."""
+    saved = file.saved
+    model: dict[str, Tensor] = {}
+    for key, tensor in saved.model.items():
+        if unit := contents.units.get(key):
+            model |= unit.cut(Tensor.zeros(tensor.dtype, (unit.numel,)), key)
+        else:
+            model[key] = tensor
+    aliases = dict(saved.aliases)
+    aliases |= {a: name for u in contents.units.values() for a, name in u.shared.items()}
+    if opt_order.is_tied(job.section(saved.extra, "model")) and opt_order.EMBEDDING in model:
+        # consolidate_fsdp_shards.py leaves the alias out, or writes part 0's rows of it.
+        aliases[opt_order.OUTPUT] = opt_order.EMBEDDING
+    aliases = {alias: name for alias, name in aliases.items() if name in model}
+    return evolve(saved, model=_with_aliases(model, aliases), aliases=aliases)
+
+
+def _stored(model: Mapping[str, Tensor], aliases: Mapping[str, str]) -> dict[str, Tensor]:
+    return {key: tensor for key, tensor in model.items() if key not in aliases}
+
+
+def _with_aliases(model: Mapping[str, Tensor], aliases: Mapping[str, str]) -> dict[str, Tensor]:
+    return {**model, **{alias: model[name] for alias, name in aliases.items() if name in model}}
+
+
+def _assembly(
+    rows: Rows, contents: Sequence[Contents], outline: Checkpoint, rules: list[Rule], join: bool
+) -> Assembly:
+    """Parts that cannot be joined stay flat, which is enough to change the number of shards."""
+    assembly = Assembly(rows, [c.lengths for c in contents], [c.units for c in contents], None)
+    if any(each.lengths and not each.units for each in contents):
+        return evolve(assembly, units=[{}] * len(rows))
+    if len(rows) == 1:
+        return evolve(assembly, layout=Layout({}, rules))
+    layout = Layout({"tp": len(rows)}, (*rules, *kit.architecture_rules(outline)))
+    is_sharded = any(key in contents[0].lengths for key in rows[0][0].saved.model)
+    if is_sharded and not join:
+        return evolve(assembly, remedy="Leave out -r join=false.")
+    try:
+        layout.require_rules(_stored(outline.model, outline.aliases))
+    except kit.OptionError as error:
+        if not is_sharded:
+            raise
+        return evolve(assembly, remedy=str(error))
+    return evolve(assembly, layout=layout)
+
+
+def _extra_and_rank_state(
+    assembly: Assembly, record: Record, aliases: Mapping[str, str]
+) -> tuple[dict[Any, Any], Sequence[Mapping[Any, Any]]]:
+    first = assembly.rows[0][0]
+    emas = {}
+    for key in job.emas(first.saved.extra):
+
+        def held(file: ShardFile, key: str = key) -> Mapping[str, Tensor]:
+            return _stored(job.emas(file.saved.extra)[key], aliases)
+
+        emas[key] = _with_aliases(assembly.tensors(held, key), aliases)
+
+    def join(path: tuple[Any, ...], held: Mapping[int, Any]) -> Any:
+        # The ranks' settings differ only in their own numbers, which a writer makes anew.
+        if path == ("cfg",):
+            return next(iter(held.values()))
+        is_ema = len(path) == 2 and path[0] == "extra_state" and path[1] in emas
+        return emas[path[1]] if is_ema else NotImplemented
+
+    ours = {RECORD_KEY, first.metadata_key, *record.stand_ins}
+    # metaseq numbers ranks with the model part counting fastest.
+    files = [file for column in zip(*assembly.rows, strict=True) for file in column]
+    extras = [{k: v for k, v in file.saved.extra.items() if k not in ours} for file in files]
+    return kit.separate_rank_state(extras, join)
