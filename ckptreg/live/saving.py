@@ -1,15 +1,15 @@
 """The collective write: all ranks make one plan, and each step runs where its bytes are."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from ckptreg.api.report import Report
+from ckptreg.api.writing import write
 from ckptreg.engine.executors.collective import Collective
 from ckptreg.engine.schedule import Copy
-from ckptreg.engine.settings import Settings
 from ckptreg.engine.worker import Step
 from ckptreg.errors import OptionError
 from ckptreg.live import job
@@ -43,23 +43,22 @@ def checkpoint_of(state: Mapping[Any, Any]) -> Checkpoint:
     return Checkpoint.from_state_dict(tree, model_key=model_key)
 
 
-def write_together(
-    own: Checkpoint, group: Any, write: Callable[..., Report], options: Mapping[str, Any]
-) -> Report:
-    """Call `write` on every rank with the checkpoint that the ranks' `own` make up."""
-    if not job.is_distributed() or options.get("executor"):
-        raise OptionError("A collective write needs torch.distributed, and takes no executor.")
-    job.ranks_of(group)  # refuses a rank that is not in it
-    settings: Settings = job.take_settings(dict(options))
+def write_together(own: Checkpoint, dst: str, group: Any, options: Mapping[str, Any]) -> Report:
+    """Write the checkpoint that the ranks' `own` make up. `options` are the rest of `write`'s."""
+    with job.ranks_of(group).session():
+        if not job.is_distributed() or options.get("executor"):
+            raise OptionError("A collective write needs torch.distributed, and takes no executor.")
+        settings = job.take_settings(dict(options))
     exchange = Exchange(group, settings.block_bytes * settings.workers // 2)
     ranks = _Owners(exchange.rank, exchange.size, exchange.all_gather)
 
     def work() -> Report:
         with ranks.session():
+            ranks.agree("the destination", dst)
             description = describe(own, exchange, settings.block_bytes)
         with ranks.session():
             whole = joined(exchange.all_gather(description), exchange)
-        return write(whole, **{**options, "executor": ranks})
+            return write(whole, dst, **{**options, "executor": ranks})
 
     return exchange.run(work)
 

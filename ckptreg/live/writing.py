@@ -1,7 +1,7 @@
 """`ckptreg.write`: from one process, or from every rank if the state is spread over them."""
 
+import os
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from ckptreg.api import writing
@@ -35,12 +35,12 @@ def write(
         from ckptreg.live.saving import checkpoint_of
 
         checkpoint = checkpoint_of(checkpoint)
-    call = partial(writing.write, dst=dst, fmt=fmt, layout=layout, rules=rules, dry_run=dry_run)
+    options |= {"fmt": fmt, "layout": layout, "rules": rules, "dry_run": dry_run}
     if group is None and not _is_spread(checkpoint):
-        return call(checkpoint, **options)
+        return writing.write(checkpoint, dst, **options)
     from ckptreg.live.saving import write_together
 
-    return write_together(read(checkpoint), group, call, options)
+    return write_together(read(checkpoint), os.fspath(dst), group, options)
 
 
 def _is_spread(checkpoint: Readable) -> bool:
