@@ -50,7 +50,7 @@ def distributed_state_dict(
             sessions.enter_context(ranks.session())
         settings = job.take_settings(options)
         wanted = None if reference is None else _Reference(reference)
-        checkpoint = job.opened(path, options)
+        checkpoint = job.opened(path, options, wanted.shapes if wanted else None)
         findings.warnings += job.vetted(checkpoint, teams[-1], settings)
         saved = {**checkpoint.model, **checkpoint.module_state}
         if wanted:
@@ -87,7 +87,7 @@ class _Reference:
             self._ties = [[name] for name in entries]
             return
         live = LiveModel(reference)
-        self.shapes = {k: v.shape for k, v in live.entries.items() if isinstance(v, Holding)}
+        self.shapes = live.shapes
         self.parameters = {
             name: parameter
             for parameter in reference.parameters()

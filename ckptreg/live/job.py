@@ -8,12 +8,15 @@ import torch
 import torch.distributed as dist
 
 from ckptreg.api.reading import Readable, open_checkpoint
+from ckptreg.api.rules import load_rules
 from ckptreg.engine.compare import run_comparisons
 from ckptreg.engine.executors.collective import Collective
 from ckptreg.engine.settings import Settings
 from ckptreg.errors import OptionError, some
 from ckptreg.state import trees
+from ckptreg.state.box import Shape
 from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.layout import Rule
 
 Loadable = Readable | Mapping[Any, Any]
 """A path, a `Checkpoint` or a state dict."""
@@ -52,11 +55,16 @@ def take_settings(options: dict[str, Any]) -> Settings:
     return Settings(**{key: options.pop(key) for key in ("max_memory", "jobs") if key in options})
 
 
-def opened(source: Loadable, options: Mapping[str, Any]) -> Checkpoint:
+def opened(
+    source: Loadable, options: Mapping[str, Any], shapes: Mapping[str, Shape] | None = None
+) -> Checkpoint:
+    """`shapes` tell how to join tensor-parallel parts, where neither files nor rules do."""
     options = dict(options)
     if isinstance(source, Mapping):
         return Checkpoint.from_state_dict(source, **options)
-    return open_checkpoint(source, options.pop("fmt", None), options)
+    by_shape = (Rule(name, shape=shape) for name, shape in (shapes or {}).items())
+    rules = (*load_rules(options.pop("rules", ())), *by_shape)
+    return open_checkpoint(source, options.pop("fmt", None), options, rules)
 
 
 def vetted(checkpoint: Checkpoint, ranks: Collective, settings: Settings) -> list[str]:

@@ -48,7 +48,7 @@ def load_into(
     ranks, findings = job.ranks_of(group, no_dist), Findings()
     with ranks.session():
         settings, live = job.take_settings(options), LiveModel(model)
-        checkpoint = job.opened(path, options)
+        checkpoint = job.opened(path, options, live.shapes)
         findings.warnings += job.vetted(checkpoint, ranks, settings)
         saved = {**checkpoint.model, **checkpoint.module_state}
         if optimizer is not None:

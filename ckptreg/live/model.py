@@ -8,6 +8,7 @@ from attrs import frozen
 from torch import nn
 
 from ckptreg.live.fsdp1 import Flattened, flattened_parameters
+from ckptreg.state.box import Shape
 from ckptreg.state.holding import Holding
 from ckptreg.state.wrappers import unwrapped
 
@@ -54,6 +55,10 @@ class LiveModel:
         if self._state_dict is not None:
             self._keys = {name: key for key, name in unwrapped(self._state_dict).items()}
             self.entries = {name: _entry(k, self._state_dict[k]) for name, k in self._keys.items()}
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: v.shape for name, v in self.entries.items() if isinstance(v, Holding)}
 
     def tied_names(self) -> list[list[str]]:
         """For each entry, all its names."""

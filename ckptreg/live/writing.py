@@ -8,7 +8,7 @@ from ckptreg.api import writing
 from ckptreg.api.layouts import LayoutLike
 from ckptreg.api.reading import Readable, read
 from ckptreg.api.report import Report
-from ckptreg.containers.rules import RulesLike
+from ckptreg.api.rules import RulesLike
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.share import Share, innermost
 from ckptreg.storage.location import PathLike

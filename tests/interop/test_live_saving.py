@@ -8,7 +8,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 import ckptreg
 from tests.support.compare import assert_same_tree
 from tests.support.jobs import SOURCES, WRAPPERS, gathered, step
-from tests.support.judges import load_dcp, load_full, load_safetensors
+from tests.support.judges import load_dcp, load_full
 from tests.support.ranks import run_ranks
 
 METASEQ, FULL = SOURCES[0], SOURCES[2]
@@ -34,12 +34,16 @@ def save_in_every_way(folder):
         state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "epoch": 3}
         if given == "state_dict":
             state["model"], state["optimizer"] = get_state_dict(model, optimizer)
-            state = ckptreg.Checkpoint.from_state_dict({**state, "scheduler": scheduler.state_dict()})
+            state = ckptreg.Checkpoint.from_state_dict(
+                {**state, "scheduler": scheduler.state_dict()}
+            )
         options = {"layout": "dp=3"} if fmt == "dcp" else {}
         if wrapper in ("ddp", "compiled"):
             options["group"] = dist.group.WORLD
         dst = folder / f"{wrapper}-{given}"
-        reports[wrapper, given] = ckptreg.write(state, dst, fmt, fsync=False, verify=True, **options)
+        reports[wrapper, given] = ckptreg.write(
+            state, dst, fmt, fsync=False, verify=True, **options
+        )
     return reports
 
 

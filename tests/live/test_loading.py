@@ -88,8 +88,12 @@ def test_an_optimizer_that_cannot_be_matched_is_refused():
     one_group = torch.optim.AdamW(model.parameters())
     with pytest.raises(OptionError, match="Missing from the checkpoint: an optimizer"):
         ckptreg.load_into(model.state_dict(), model, optimizer)
-    with pytest.raises(OptionError, match=r"groups of \[2, 4\], and this one's groups are of \[6\]"):
-        ckptreg.load_into({"model": model.state_dict(), "o": optimizer.state_dict()}, model, one_group)
+    with pytest.raises(
+        OptionError, match=r"groups of \[2, 4\], and this one's groups are of \[6\]"
+    ):
+        ckptreg.load_into(
+            {"model": model.state_dict(), "o": optimizer.state_dict()}, model, one_group
+        )
     named = dict(zip(["model", "o"], get_state_dict(model, optimizer), strict=True))
     with pytest.raises(OptionError, match="group 0 mixes parameters"):
         ckptreg.load_into(named, model, one_group)
@@ -201,7 +205,9 @@ def read_with_dcp(state, path):
 
 @pytest.mark.parametrize("key", ["w", "model.w", "app.model.w", "model._orig_mod.w", "net.w"])
 def test_the_storage_reader_answers_to_saved_and_customary_keys(save, key):
-    state = read_with_dcp({key: torch.zeros(2, 3), "epoch": 0}, save(net={"w": arange(2, 3)}, epoch=4))
+    state = read_with_dcp(
+        {key: torch.zeros(2, 3), "epoch": 0}, save(net={"w": arange(2, 3)}, epoch=4)
+    )
     assert_same_tree(state, {key: arange(2, 3), "epoch": 4})
 
 
