@@ -55,7 +55,7 @@ def open_checkpoint(
     sidecar = Sidecar.load(location, reader.name)
     given = dict(options or {})
     if "rules" in attrs.fields_dict(reader.Options) and (rules or sidecar.rules):
-        given.setdefault("rules", rules or sidecar.rules)
+        given.setdefault("rules", (*rules, *sidecar.rules))
     parsed = make_options(reader.Options, given, f"{reader.name} reader")
     with blaming(offer, f"read {location}"):
         checkpoint = reader.read(location, parsed)
