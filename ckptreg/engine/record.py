@@ -13,7 +13,6 @@ from attrs import frozen
 from ckptreg.engine.audit import Audit, key_of
 from ckptreg.engine.overflow import Overflows, add_overflows
 from ckptreg.engine.worker import Outcome
-from ckptreg.errors import DestinationError
 
 _VERSION = 1
 
@@ -33,20 +32,14 @@ class Job:
             "block_bytes": self.block_bytes,
         }
 
-    def require_same(self, first: Any, destination: str) -> None:
-        """Refuse a record that begins with `first`, unless it is this job's."""
+    def obstacle(self, first: Any) -> str | None:
+        """Why this job cannot take up the record that begins with `first`."""
         ours = self.entry()
         if not isinstance(first, dict) or first.get("version") != ours["version"]:
-            why = "another version of ckptreg began it"
-        elif self.provenance is None:
-            why = "the source is in memory, so nothing shows that it is the same"
-        elif first["plan"] != ours["plan"]:
-            why = "the source or the options have changed"
-        else:
-            return
-        raise DestinationError(
-            f"Cannot resume writing {destination}: {why}. Leave out --resume to start again."
-        )
+            return "another version of ckptreg began it"
+        if self.provenance is None:
+            return "the source is in memory, so nothing shows that it is the same"
+        return None if first["plan"] == ours["plan"] else "the source or the options have changed"
 
 
 class RoundRecord:

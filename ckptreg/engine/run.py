@@ -10,7 +10,7 @@ from ckptreg.engine.executor import executor_of, run_steps
 from ckptreg.engine.overflow import Overflows, add_overflows, overflow_notes
 from ckptreg.engine.record import Job, RoundRecord
 from ckptreg.engine.settings import Settings
-from ckptreg.errors import StorageError
+from ckptreg.errors import DestinationError, StorageError
 from ckptreg.state.notes import Note
 from ckptreg.state.source import Source
 from ckptreg.storage.location import Location
@@ -34,7 +34,6 @@ class Run:
         """The notes that `compare` and `verify` give. They, or `vet`, raise to stop the run."""
         try:
             job, leftover = self._claim()
-            self._executor.once(lambda: self._admit(job, leftover))
         except BaseException:
             self._release(self._resumable)  # a refused run does not cost another's work
             raise
@@ -53,21 +52,31 @@ class Run:
         digests = identity.outline(plan), identity.provenance(plan, self._sources)
         self._executor.agree("the plan", (digests, settings.verify, settings.resume))
 
+        job = Job(*digests, settings.block_bytes)
+
         def claim() -> Leftover:
             self._claimed = True
             leftover = self._destination.claim()
             self._resumable = len(leftover.entries) > 1 and not leftover.published
-            return leftover if settings.resume and leftover.entries else Leftover()
+            leftover = self._taken_up(job, leftover)
+            if not leftover.published:
+                self._destination.check()
+            return leftover
 
-        leftover = self._executor.once(claim)
-        return Job(*digests, settings.block_bytes), leftover
+        return job, self._executor.once(claim)
 
-    def _admit(self, job: Job, leftover: Leftover) -> None:
-        if leftover.entries:
-            job.require_same(leftover.entries[0], self._destination.order.location.path)
-            self._settings.with_block(leftover.entries[0]["block_bytes"])
-        if not leftover.published:
-            self._destination.check()
+    def _taken_up(self, job: Job, leftover: Leftover) -> Leftover:
+        if not (self._settings.resume and leftover.entries):
+            return Leftover()
+        if why := job.obstacle(leftover.entries[0]):
+            if not self._resumable:
+                return Leftover()
+            raise DestinationError(
+                f"Cannot resume writing {self._destination.order.location}: {why}. "
+                "Leave out --resume to start again."
+            )
+        self._settings.with_block(leftover.entries[0]["block_bytes"])  # if the budget allows it
+        return leftover
 
     def _write(
         self, job: Job, leftover: Leftover, compare: Compare, verify: Verify | None, vet: Vet

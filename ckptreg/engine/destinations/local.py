@@ -99,9 +99,9 @@ class LocalDestination(Destination):
                 self._work.sync_parents()
 
     def release(self, keep: bool) -> None:
-        settled = False
-        with suppress(OSError, CkptregError):
-            if self._work.held and self._publication.settle():
-                keep = False
-            settled = True
-        self._work.release(keep or not settled)
+        needed = True  # a publication that cannot be settled now is left for the next run
+        try:
+            with suppress(OSError, CkptregError):
+                needed = self._work.held and not self._publication.settle() and keep
+        finally:
+            self._work.release(needed)

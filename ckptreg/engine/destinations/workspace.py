@@ -163,13 +163,15 @@ class Workspace:
         with suppress(OSError):
             if self._record is not None:
                 os.close(self._record)
-        with suppress(OSError):
-            if self.held and not keep:
-                self._clear()
-                (self.path / "lock").unlink()
-        if self._lock is not None:
-            os.close(self._lock)  # before the folder goes: NFS keeps a name for an open file
-        self._lock = self._record = None
+        try:
+            with suppress(OSError):
+                if self.held and not keep:
+                    self._clear()
+                    (self.path / "lock").unlink()
+        finally:
+            if self._lock is not None:
+                os.close(self._lock)  # before the folder goes: NFS keeps a name for an open file
+            self._lock = self._record = None
         with suppress(OSError):
             for folder in [self.path, *self._made]:
                 folder.rmdir()

@@ -25,6 +25,7 @@ from ckptreg.errors import CkptregError, OptionError, StorageError, some
 T = TypeVar("T")
 
 _BEAT_SECONDS = 0.2
+_LARGE_NEWS = 256 << 10
 
 
 class _News(NamedTuple):
@@ -50,9 +51,15 @@ class Collective(Executor):
         import torch.distributed as dist
 
         def all_gather(item: Any) -> list[Any]:
-            gathered = [None] * dist.get_world_size(group)
-            dist.all_gather_object(gathered, item, group)
-            return gathered
+            # torch pads every rank's object to the largest, so a large one is sent by itself.
+            data = pickle.dumps(item)
+            gathered: list[Any] = [None] * dist.get_world_size(group)
+            dist.all_gather_object(gathered, data if len(data) < _LARGE_NEWS else None, group)
+            for rank in [rank for rank, each in enumerate(gathered) if each is None]:
+                sender = rank if group is None else dist.get_global_rank(group, rank)
+                dist.broadcast_object_list(parcel := [data], sender, group)
+                gathered[rank] = parcel[0]
+            return list(map(pickle.loads, gathered))
 
         return cls(dist.get_rank(group), dist.get_world_size(group), all_gather)
 
