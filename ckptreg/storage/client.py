@@ -3,7 +3,7 @@
 import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple, TypeVar
 
 from attrs import frozen
@@ -12,6 +12,8 @@ from ckptreg.errors import CkptregError, DamagedError, NotFoundError, StorageErr
 from ckptreg.storage.urls import Url, redacted
 
 R = TypeVar("R")
+Blocks = Generator[bytes | memoryview, None, None]
+"""Bytes on their way out. Each block is valid until the next is asked for."""
 
 ATTEMPTS = 8
 FIRST_PAUSE = 0.2
@@ -60,8 +62,37 @@ class Client(ABC):
         """Fill `buffer` from the version of the file that `entry` describes."""
 
     @abstractmethod
+    def walk(self, path: str) -> list[str]:
+        """The relative paths of all files under a folder."""
+
+    @abstractmethod
+    def put(self, path: str, data: bytes) -> None:
+        """Write a small file."""
+
+    @abstractmethod
+    def move(self, path: str, to: str) -> None:
+        """Rename a file or, where the store cannot, have it copied there."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Remove a file, if it is there."""
+
+    def prune(self, path: str) -> None:
+        """Remove a folder that holds no files, where folders exist by themselves."""
+        return
+
+    @abstractmethod
     def fault(self, error: Exception) -> Fault:
         """What an error of the store's library means."""
+
+    def get(self, path: str) -> bytes | None:
+        """A small file, if it is there."""
+        if (entry := self.stat(path)) is None:
+            return None
+        data = bytearray(entry.size or 0)
+        if data:
+            self.read_into(path, entry, 0, memoryview(data))
+        return bytes(data)
 
     def secrets(self) -> list[str]:
         return self.url.secrets

@@ -4,14 +4,14 @@ import errno
 import posixpath
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import closing, nullcontext, suppress
 from typing import Any, TypeVar
 
 import fsspec
 from attrs import frozen
 
 from ckptreg.errors import NotFoundError, StorageError, UnsupportedError
-from ckptreg.storage.client import FOLDER, Client, Entry, Fault, fault_of_status
+from ckptreg.storage.client import FOLDER, Blocks, Client, Entry, Fault, fault_of_status
 
 R = TypeVar("R")
 
@@ -79,6 +79,51 @@ class FsspecClient(Client):
 
         self.call("read", path, request)
 
+    def walk(self, path: str) -> list[str]:
+        def request(system: Any, inner: str) -> list[str]:
+            system.invalidate_cache()
+            prefix = inner.rstrip("/") + "/"
+            return [name[len(prefix) :] for name in system.find(inner) if name.startswith(prefix)]
+
+        return self.call("list", path, request)
+
+    def put(self, path: str, data: bytes) -> None:
+        self.write(path, lambda: (block for block in [data]))
+
+    def write(self, path: str, blocks: Callable[[], Blocks]) -> None:
+        """Write a file from first byte to last. A retry starts it again."""
+
+        def request(system: Any, inner: str) -> None:
+            system.makedirs(posixpath.dirname(inner), exist_ok=True)
+            with system.open(inner, "wb") as file, closing(blocks()) as made:
+                for block in made:
+                    file.write(bytes(block))
+
+        self.call("write", path, request)
+
+    def move(self, path: str, to: str) -> None:
+        def request(system: Any, inner: str) -> None:
+            system.makedirs(posixpath.dirname(inner), exist_ok=True)
+            if type(system).mv is fsspec.AbstractFileSystem.mv:  # which takes a name for a glob
+                system.cp_file(self._inner(system, path), inner)
+            else:
+                system.mv(self._inner(system, path), inner)
+
+        self.call("write", to, request)
+        self.delete(path)
+
+    def delete(self, path: str) -> None:
+        with suppress(NotFoundError):
+            self.call("remove", path, lambda system, inner: system.rm_file(inner))
+
+    def prune(self, path: str) -> None:
+        def request(system: Any, inner: str) -> None:
+            for folder, _, _ in list(system.walk(inner, topdown=False)):
+                with suppress(OSError):
+                    system.rmdir(folder)
+
+        self.call("remove", path, request)
+
     def call(self, action: str, path: str, request: Callable[[Any, str], R]) -> R:
         """Run `request` on the file system and its own name for `path`, with retries."""
         serial = any(link.scheme in _NOT_THREAD_SAFE | _CACHES for link in self.url.links)
@@ -125,6 +170,8 @@ class FsspecClient(Client):
                 return Fault("transient", cause)
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             return Fault("missing", "it does not exist")
+        if isinstance(error, NotImplementedError):
+            return Fault("fatal", "this kind of store cannot do that")
         return Fault("fatal", f"{type(error).__name__}: {error}")
 
 

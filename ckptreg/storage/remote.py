@@ -5,6 +5,7 @@ as long as the checkpoint that was opened: opening it again sees the store as it
 """
 
 import os
+import posixpath
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,10 @@ from ckptreg.storage.store import Store, split_parent
 from ckptreg.storage.urls import S3_SCHEMES, Url
 
 V = TypeVar("V")
+
+UNFINISHED = ".ckptreg-unfinished"
+"""How the name of a mark ends. It holds the names, joined by slashes, of the files beside it that
+must not be read yet."""
 
 _IN_FLIGHT = 32
 _PAGE = 64 << 10  # takes about as long to fetch as one byte does
@@ -62,6 +67,7 @@ class RemoteStore(Store):
     # Failures are remembered too, or every reader would wait out the same retries in detection.
     _entries: _Answers[Entry | None] = field(factory=_Answers, init=False, eq=False, repr=False)
     _folders: _Answers[dict[str, Entry]] = field(factory=_Answers, init=False, eq=False, repr=False)
+    _unfinished: _Answers[set[str]] = field(factory=_Answers, init=False, eq=False, repr=False)
     pages: _Answers[bytearray] = field(
         factory=lambda: _Answers(_PAGES_KEPT), init=False, eq=False, repr=False
     )
@@ -70,6 +76,7 @@ class RemoteStore(Store):
 
     @staticmethod
     def of(url: Url) -> "RemoteStore":
+        url.remember()
         if len(url.links) == 1 and url.main.scheme in S3_SCHEMES:
             try:
                 from ckptreg.storage.s3 import S3Client
@@ -97,6 +104,11 @@ class RemoteStore(Store):
         return list(self._folder(path))
 
     def open(self, path: str) -> Source:
+        self._entry(path)  # first, as its errors are the clearest
+        self.refuse_unfinished(*split_parent(path))
+        return self.open_unfinished(path)
+
+    def open_unfinished(self, path: str) -> Source:
         entry = self._entry(path)
         if entry and entry.kind == "file" and entry.size is None:
             entry = self._entries.get((path, "in full"), lambda: self.client.stat(path))
@@ -108,6 +120,23 @@ class RemoteStore(Store):
             raise StorageError(f"The server does not tell the size of {self.shown(path)}.")
         return RemoteFile(self.shown(path), entry.size, entry.version, path, self)
 
+    def refuse_unfinished(self, folder: str, name: str | None = None) -> None:
+        covered = self._unfinished.get(folder, lambda: self._marked(folder))
+        if name in covered if name else covered:
+            raise DamagedError(
+                f"{self.shown(folder)} is unfinished: a conversion is writing it, or was stopped. "
+                "Run that command again, with --resume."
+            )
+
+    def _marked(self, folder: str) -> set[str]:
+        try:
+            names = self.names(folder) if self.client.lists_everything else []
+        except DeniedError:  # one may be allowed to read a file, and not to list its folder
+            return set()
+        marks = [posixpath.join(folder, name) for name in names if name.endswith(UNFINISHED)]
+        texts = [(self.client.get(mark) or b"").decode(errors="replace") for mark in marks]
+        return {name for text in texts for name in text.split("/")}
+
     def _folder(self, path: str) -> dict[str, Entry]:
         return self._folders.get(path, lambda: self.client.entries(path))
 
@@ -116,7 +145,7 @@ class RemoteStore(Store):
 
     def _look_up(self, path: str) -> Entry | None:
         parent, name = split_parent(path)
-        if name and (parent in self._entries or parent in self._folders):
+        if name and parent in self._entries:
             if self._entry(parent) != FOLDER:
                 if not parent.endswith("://"):
                     return None

@@ -8,7 +8,7 @@ in fsspec's configuration are honoured.
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import botocore.session
@@ -105,6 +105,22 @@ class S3Client(Client):
                     at += len(chunk)
 
         self.attempt("read", path, request)
+
+    def walk(self, path: str) -> list[str]:
+        return [name for name, _ in self.listing(path)]
+
+    def put(self, path: str, data: bytes) -> None:
+        self.call("write", "put_object", path, Body=data)
+
+    def move(self, path: str, to: str) -> None:
+        from ckptreg.storage.multipart import copy
+
+        copy(self, path, to)
+        self.delete(path)
+
+    def delete(self, path: str) -> None:
+        with suppress(NotFoundError):
+            self.call("remove", "delete_object", path)
 
     def call(self, action: str, method: str, path: str, **arguments: Any) -> Any:
         """A request, with retries. `action` is what an error says could not be done."""

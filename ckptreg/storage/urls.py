@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
+from weakref import WeakValueDictionary
 
 from attrs import field, frozen
 
@@ -66,7 +67,15 @@ class Link:
         return [*written, *map(unquote, written)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Link, (self.public,)
+        return _unpickled, (self.public, bool(self.login or self.query))
+
+
+_with_credentials: WeakValueDictionary[str, Link] = WeakValueDictionary()
+
+
+def _unpickled(public: str, had_credentials: bool) -> Link:
+    """A process that was given the same URL, as every torchrun rank is, has its credentials."""
+    return (had_credentials and _with_credentials.get(public)) or Link(public)
 
 
 @frozen
@@ -79,6 +88,10 @@ class Url:
     def parse(text: str) -> "Url":
         parts = re.split(r"::(?![^/]*\])", text)  # not inside an IPv6 address
         return Url(tuple(map(Link.parse, parts)))
+
+    def remember(self) -> None:
+        """Let copies that are unpickled in this process use these credentials while this lives."""
+        _with_credentials.update((link.public, link) for link in self.links if link.login or link.query)
 
     @property
     def main(self) -> Link:

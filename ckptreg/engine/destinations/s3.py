@@ -1,0 +1,67 @@
+"""S3. Each file is a multipart upload, so nothing is seen or replaced before publication."""
+
+from contextlib import suppress
+
+from ckptreg.engine.destination import Order
+from ckptreg.engine.destinations.parts import PartSizes
+from ckptreg.engine.destinations.remote import RemoteDestination
+from ckptreg.errors import DestinationError
+from ckptreg.sizes import format_size
+from ckptreg.storage import multipart
+from ckptreg.storage.client import DeniedError
+from ckptreg.storage.multipart import Upload
+from ckptreg.storage.s3 import S3Client
+
+_USUAL_PART = 16 << 20  # a request's overhead is small against it, and a retry loses little
+_LARGEST_FILE = (multipart.LARGEST_PART - (64 << 20)) * multipart.MOST_PARTS  # a cut may be late
+
+
+class S3Destination(RemoteDestination):
+    part_sizes = PartSizes(multipart.LEAST_PART, _USUAL_PART, multipart.MOST_PARTS)
+
+    def __init__(self, order: Order, client: S3Client) -> None:
+        super().__init__(order, client)
+        self._s3 = client
+
+    def check(self) -> None:
+        super().check()
+        if (largest := max(self.order.plan.files, key=lambda file: file.size)).size > _LARGEST_FILE:
+            raise DestinationError(
+                f"{largest.name} would be {format_size(largest.size)}, which is more than one "
+                "upload can hold. Write more ranks or shards."
+            )
+
+    def set_aside(self, read_back: bool) -> list[str]:
+        """An upload cannot be read until it is completed, which would replace the old file."""
+        if not read_back:
+            return []
+        return self._names if self._state.replacing else self._names[-1:]
+
+    def begin(self, name: str) -> str:
+        return Upload.begin(self._s3, self.staged_path(name), self._state.run).id
+
+    def target(self, name: str) -> Upload:
+        state = self._state
+        moves_to = self.final_path(name) if name in state.aside else None
+        return Upload(self._s3, self.staged_path(name), state.tickets[name], state.run, moves_to)
+
+    def seal(self, name: str, receipts: dict[int, str]) -> None:
+        self.target(name).complete(receipts)
+
+    def survives(self) -> bool:
+        uploads = list(map(self.target, self._state.tickets))
+        return all(self._home.map(lambda up: up.id and (up.is_open() or up.is_complete()), uploads))
+
+    def abort_known(self) -> None:
+        self._abort({(self.staged_path(name), id) for name, id in self._state.tickets.items() if id})
+
+    def abort_strays(self) -> None:
+        if names := self._state.tickets:
+            paths = {*map(self.staged_path, names), *map(self.final_path, names)}
+            prefix = self._home.path if self.order.plan.single_file else f"{self._home.path}/"
+            with suppress(DeniedError):
+                found = multipart.open_uploads(self._s3, prefix)
+                self._abort({(path, id) for path, id in found if path in paths})
+
+    def _abort(self, uploads: set[tuple[str, str]]) -> None:
+        self._home.map(lambda found: Upload(self._s3, *found, self._state.run).abort(), uploads)

@@ -1,0 +1,47 @@
+"""Any other fsspec store. One worker writes each file, aside, and publication moves it."""
+
+from collections.abc import Callable
+
+from attrs import frozen
+
+from ckptreg.engine.destination import Order
+from ckptreg.engine.destinations.remote import RemoteDestination
+from ckptreg.engine.executor import executor_of
+from ckptreg.errors import DestinationError
+from ckptreg.storage.client import Blocks
+from ckptreg.storage.filesystems import FsspecClient
+
+_READ_ONLY = {"http", "https", "zip", "tar", "libarchive", "git", "github", "gist", "reference"}
+
+
+@frozen
+class _WholeFile:
+    client: FsspecClient
+    path: str
+
+    def send(self, number: int, blocks: Callable[[], Blocks], nbytes: int) -> str:
+        self.client.write(self.path, blocks)
+        return str(nbytes)
+
+
+class WholeFileDestination(RemoteDestination):
+    def __init__(self, order: Order, client: FsspecClient) -> None:
+        if (scheme := client.url.main.scheme) in _READ_ONLY:
+            raise DestinationError(f"Cannot write {order.location}: {scheme}:// can only be read.")
+        if scheme == "memory" and executor_of(order.settings).remote:
+            raise DestinationError(f"{order.location} cannot be written from other processes.")
+        super().__init__(order, client)
+        self._system = client
+
+    def set_aside(self, read_back: bool) -> list[str]:
+        return self._names
+
+    def target(self, name: str) -> _WholeFile:
+        return _WholeFile(self._system, self.staged_path(name))
+
+    def seal(self, name: str, receipts: dict[int, str]) -> None:
+        found = self._system.stat(self._readable_path(name))
+        if found is None or str(found.size) != receipts[1]:
+            raise DestinationError(
+                f"{self.order.location} has lost what was written of {name}. Convert again."
+            )

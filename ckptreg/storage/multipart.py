@@ -1,0 +1,173 @@
+"""S3's multipart uploads. An object appears whole when its upload is completed, and not before."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import Any
+
+from attrs import frozen
+
+from ckptreg.errors import CkptregError, NotFoundError, StorageError
+from ckptreg.storage.client import Blocks
+from ckptreg.storage.s3 import S3Client, split
+
+LEAST_PART = 5 << 20
+LARGEST_PART = 5 << 30
+MOST_PARTS = 10_000
+_COPIED_PART = 256 << 20
+_COPIES_AT_ONCE = 16
+_STAMP = "ckptreg-run"
+
+
+@frozen
+class Upload:
+    client: S3Client
+    path: str
+    id: str
+    stamp: str
+    """Kept in the object's metadata, which tells the finished object from an older one."""
+    moves_to: str | None = None
+
+    @staticmethod
+    def begin(client: S3Client, path: str, stamp: str) -> "Upload":
+        begun = client.call("write", "create_multipart_upload", path, Metadata={_STAMP: stamp})
+        return Upload(client, path, begun["UploadId"], stamp)
+
+    def send(self, number: int, blocks: Callable[[], Blocks], nbytes: int) -> str:
+        def request() -> str:
+            with closing(_Body(blocks, nbytes)) as body:
+                try:
+                    sent = self.client.request(
+                        "upload_part", self.path, UploadId=self.id, PartNumber=number, Body=body
+                    )
+                except Exception:
+                    if body.error:  # the source's fault, which botocore takes for the network's
+                        raise body.error from body.error.__cause__
+                    raise
+            return str(sent["ETag"])
+
+        try:
+            return self.client.attempt("write", self.path, request)
+        except NotFoundError:
+            if self.is_open():  # so what is missing is the source
+                raise
+        if not self.is_complete():
+            raise StorageError(f"The upload of {self.path} was aborted by someone else.")
+        deque(blocks(), maxlen=0)  # a resumed run may repeat a step for the sums of what it reads
+        return ""
+
+    def complete(self, receipts: Mapping[int, str]) -> None:
+        """It may have been done before: by a try whose answer was lost, or by a stopped run."""
+        parts = {"Parts": [{"PartNumber": n, "ETag": receipts[n]} for n in sorted(receipts)]}
+        try:
+            self._call("write", "complete_multipart_upload", MultipartUpload=parts)
+        except NotFoundError:
+            if not self.is_complete():
+                raise
+
+    def is_open(self) -> bool:
+        try:
+            self._call("list the parts of", "list_parts", MaxParts=1)
+        except NotFoundError:
+            return False
+        return True
+
+    def is_complete(self) -> bool:
+        for path in filter(None, (self.path, self.moves_to)):
+            with suppress(NotFoundError):
+                if _stamp_of(self.client.call("read", "head_object", path)) == self.stamp:
+                    return True
+        return False
+
+    def abort(self) -> None:
+        with suppress(NotFoundError):
+            self._call("abort the upload of", "abort_multipart_upload")
+
+    def _call(self, action: str, method: str, **arguments: object) -> None:
+        self.client.call(action, method, self.path, UploadId=self.id, **arguments)
+
+
+def open_uploads(client: S3Client, prefix: str) -> Iterator[tuple[str, str]]:
+    """The path and id of each unfinished upload whose path begins with `prefix`."""
+    key, marks = split(prefix)[1], dict[str, str]()
+    bucket = prefix.removesuffix(key).rstrip("/")
+    while True:
+        page = client.call("list uploads to", "list_multipart_uploads", prefix, Prefix=key, **marks)
+        for upload in page.get("Uploads", ()):
+            yield f"{bucket}/{upload['Key']}", upload["UploadId"]
+        if not page.get("IsTruncated"):
+            return
+        marks = {"KeyMarker": page.get("NextKeyMarker", "")}
+        marks["UploadIdMarker"] = page.get("NextUploadIdMarker", "")
+
+
+def copy(client: S3Client, path: str, to: str) -> None:
+    """Have the store copy an object, with its stamp."""
+    source = dict(zip(("Bucket", "Key"), split(path), strict=True))
+    found = client.call("read", "head_object", path)
+    if (size := found["ContentLength"]) <= _COPIED_PART:
+        client.call("write", "copy_object", to, CopySource=source)
+        return
+    step = max(_COPIED_PART, -(-size // MOST_PARTS))
+    upload = Upload.begin(client, to, _stamp_of(found))
+
+    def part(number: int) -> tuple[int, str]:
+        span = f"bytes={(number - 1) * step}-{min(size, number * step) - 1}"
+        which = {"UploadId": upload.id, "PartNumber": number, "CopySourceRange": span}
+        copied = client.call("write", "upload_part_copy", to, CopySource=source, **which)
+        return number, copied["CopyPartResult"]["ETag"]
+
+    try:
+        with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
+            upload.complete(dict(pool.map(part, range(1, -(-size // step) + 1))))
+    except BaseException:
+        with suppress(CkptregError):
+            upload.abort()
+        raise
+
+
+def _stamp_of(head: Mapping[str, Any]) -> str:
+    return next((value for key, value in head["Metadata"].items() if key.lower() == _STAMP), "")
+
+
+class _Body:
+    """Blocks, as the file that botocore wants. It rewinds one to follow a redirection."""
+
+    def __init__(self, blocks: Callable[[], Blocks], size: int) -> None:
+        self._make, self._size = blocks, size
+        self._blocks, self._rest, self._at = blocks(), memoryview(b""), 0
+        self.error: Exception | None = None
+
+    def __len__(self) -> int:
+        return self._size
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = 0) -> None:
+        if offset or whence:
+            raise StorageError("A part can be sent only from its start.")
+        self.close()
+        self._blocks, self._rest, self._at = self._make(), memoryview(b""), 0
+
+    def read(self, size: int = -1) -> bytes:
+        data, size = bytearray(), self._size if size < 0 else size
+        try:
+            # The last block is followed to its end before it is sent: the step's sums end there.
+            while len(data) < size or (not self._rest and self._at + len(data) == self._size):
+                if not self._rest:
+                    if (block := next(self._blocks, None)) is None:
+                        break
+                    self._rest = memoryview(block)
+                taken = size - len(data)
+                data += self._rest[:taken]
+                self._rest = self._rest[taken:]
+        except Exception as error:
+            self.error = error
+            raise
+        self._at += len(data)
+        return bytes(data)
+
+    def close(self) -> None:
+        self._blocks.close()
