@@ -1,0 +1,271 @@
+"""Writing to a real S3 server."""
+
+import io
+import tracemalloc
+from collections import Counter
+
+import pytest
+import torch
+
+import ckptreg
+from ckptreg.storage import multipart
+from tests.support import s3_proxy
+from tests.support.compare import arange, assert_same_tree
+from tests.support.s3_server import KEY, READER_KEY, READER_SECRET, SECRET
+from tests.support.stores import WRITERS, local_files, save_small_model
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return save_small_model(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """48 MiB: one tensor of several parts, and many that share parts."""
+    state = {"big": arange(6 * MIB), **{f"w{i}": arange(768, 1024) + i for i in range(8)}}
+    torch.save(state, path := tmp_path_factory.mktemp("large") / "large.pt")
+    return path
+
+
+def fail_when(proxy, status, operation, ending=""):
+    def fault(request):
+        return status if request.operation == operation and request.key.endswith(ending) else None
+
+    proxy.fault = fault
+
+
+def heal(proxy):
+    proxy.fault = lambda request: None
+    proxy.requests.clear()
+
+
+@pytest.mark.parametrize("fmt", WRITERS)
+def test_every_format_is_refused_until_finished_and_then_has_a_local_runs_bytes(
+    fmt, small, bucket, proxy, tmp_path
+):
+    options = {"dst_fmt": fmt, **WRITERS[fmt]}
+    last = list(ckptreg.convert(small, f"{tmp_path}/out/", **options).files)[-1]
+    fail_when(proxy, 500, "complete", last)
+    with pytest.raises(ckptreg.StorageError):
+        ckptreg.convert(small, bucket.url("out/"), **options)
+    visible = [key for key in bucket.keys() if ".ckptreg-" not in key]
+    assert {key[4:] for key in visible} == local_files(tmp_path / "out").keys() - {last}
+    for key in ["out", *visible]:
+        with pytest.raises(ckptreg.DamagedError, match="is unfinished"):
+            ckptreg.read(bucket.url(key))
+
+    heal(proxy)
+    ckptreg.convert(small, bucket.url("out/"), resume=True, verify=True, **options)
+    assert bucket.files("out") == local_files(tmp_path / "out")
+    assert not proxy.seen("create")
+    assert not bucket.unfinished_uploads()
+
+
+@pytest.mark.parametrize(("fmt", "layout"), [("fsdp-full", None), ("dcp", "dp=2")])
+@pytest.mark.parametrize("budget", ["256M", "2M"])
+def test_large_files_go_in_legal_parts(fmt, layout, budget, large, bucket, proxy, tmp_path):
+    options = {"dst_fmt": fmt, "layout": layout, "max_memory": budget}
+    ckptreg.convert(large, f"{tmp_path}/out/", **options)
+    ckptreg.convert(large, bucket.url("out/"), **options)
+    assert bucket.files("out") == local_files(tmp_path / "out")
+    counts = Counter(request.key for request in proxy.seen("part"))
+    assert max(counts.values()) > 1
+    assert all(p.sent >= 5 * MIB for p in proxy.seen("part") if p.part < counts[p.key])
+
+
+def test_from_store_to_store_reads_little_twice_and_torch_loads_it(large, bucket, proxy):
+    ckptreg.convert(bucket.upload(large, "in.pt"), bucket.url("out.pt"))
+    assert sum(request.received for request in proxy.seen("get")) < 1.3 * large.stat().st_size
+    assert_same_tree(torch.load(io.BytesIO(bucket.get("out.pt"))), torch.load(large))
+    assert bucket.keys() == ["in.pt", "out.pt"]
+
+
+def test_a_part_may_be_larger_than_the_budget(large, bucket, server, monkeypatch):
+    for name, value in server.environment().items():  # the proxy would hold parts in this process
+        monkeypatch.setenv(name, value)
+    ckptreg.convert(large, bucket.url("warm.pt"), dry_run=True)
+    tracemalloc.start()
+    try:
+        ckptreg.convert(large, bucket.url("out.pt"), max_memory="4M", jobs=2)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * MIB
+
+
+@pytest.mark.parametrize("fault", [503, s3_proxy.DROP, s3_proxy.LOSE_ANSWER])
+def test_each_request_may_fail_once(fault, small, bucket, proxy, tmp_path):
+    tries = Counter()
+
+    def every_other(request):
+        tries[key := (request.operation, request.key, request.part)] += 1
+        return fault if tries[key] % 2 else None
+
+    proxy.fault = every_other
+    ckptreg.convert(small, tmp_path / "out", dst_fmt="dcp", layout="dp=2")
+    ckptreg.convert(small, bucket.url("out"), dst_fmt="dcp", layout="dp=2", verify=True)
+    assert bucket.files("out") == local_files(tmp_path / "out")
+    assert not bucket.unfinished_uploads()
+
+
+@pytest.mark.parametrize("resume", [True, False])
+def test_a_failed_upload_is_resumed_or_aborted(resume, large, bucket, proxy, tmp_path):
+    options = {"dst_fmt": "safetensors", "jobs": 1}
+    ckptreg.convert(large, tmp_path / "out", **options)
+    proxy.fault = lambda request: 500 if request.part > 2 else None
+    with pytest.raises(ckptreg.StorageError):
+        ckptreg.convert(large, bucket.url("out"), **options)
+    assert bucket.unfinished_uploads() == ["out/model.safetensors"]
+
+    heal(proxy)
+    ckptreg.convert(large, bucket.url("out"), resume=resume, **options)
+    assert (1 in [request.part for request in proxy.seen("part")]) is not resume
+    assert bucket.files("out") == local_files(tmp_path / "out")
+    assert not bucket.unfinished_uploads()
+
+
+def test_resuming_starts_again_if_the_upload_has_expired(large, bucket, proxy):
+    proxy.fault = lambda request: 500 if request.part > 2 else None
+    with pytest.raises(ckptreg.StorageError):
+        ckptreg.convert(large, bucket.url("out.pt"), jobs=1)
+    (upload,) = bucket.client.list_multipart_uploads(Bucket=bucket.name)["Uploads"]
+    bucket.client.abort_multipart_upload(
+        Bucket=bucket.name, Key="out.pt", UploadId=upload["UploadId"]
+    )
+    heal(proxy)
+    ckptreg.convert(large, bucket.url("out.pt"), resume=True)
+    assert_same_tree(torch.load(io.BytesIO(bucket.get("out.pt"))), torch.load(large))
+
+
+def test_a_corrupt_source_leaves_nothing_behind(large, bucket, tmp_path):
+    data = bytearray(large.read_bytes())
+    data[-2 * MIB] ^= 1
+    (tmp_path / "bad.pt").write_bytes(data)
+    with pytest.raises(ckptreg.DamagedError, match="CRC32"):
+        ckptreg.convert(tmp_path / "bad.pt", bucket.url("out"), dst_fmt="dcp")
+    assert not bucket.keys()
+    assert not bucket.unfinished_uploads()
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_overwriting_needs_consent_and_replaces_only_the_checkpoint(
+    verify, small, bucket, proxy, tmp_path
+):
+    url = bucket.url("out")
+    ckptreg.convert(small, url, dst_fmt="dcp", layout="dp=4")
+    bucket.put("out/notes.txt", b"mine")
+    before = bucket.files("out")
+    with pytest.raises(ckptreg.DestinationError, match="--overwrite"):
+        ckptreg.convert(small, url, dst_fmt="dcp")
+    with pytest.raises(ckptreg.DestinationError, match="source's own"):
+        ckptreg.convert(url, url, overwrite=True)
+
+    fail_when(proxy, 403, "part")
+    with pytest.raises(ckptreg.StorageError, match="denied"):
+        ckptreg.convert(small, url, dst_fmt="dcp", overwrite=True, verify=verify)
+    assert before.items() <= bucket.files("out").items()
+    assert ckptreg.read(url).layout.world_size == 4
+
+    heal(proxy)
+    for fmt in "dcp", "safetensors":
+        ckptreg.convert(small, url, dst_fmt=fmt, overwrite=True, verify=verify)
+        ckptreg.convert(small, tmp_path / fmt, dst_fmt=fmt)
+        assert bucket.files("out") == local_files(tmp_path / fmt) | {"notes.txt": b"mine"}
+    assert not bucket.unfinished_uploads()
+
+
+def test_a_mixture_of_old_and_new_is_refused_until_a_rerun(small, bucket, proxy, tmp_path):
+    url, options = bucket.url("out"), {"dst_fmt": "safetensors"}
+    options["dst_options"] = {"max_shard_size": 2000}
+    ckptreg.convert(small, url, **options)
+    names = list(ckptreg.convert(small, tmp_path / "out", **options).files)
+    fail_when(proxy, 500, "complete", names[1])
+    with pytest.raises(ckptreg.StorageError):
+        ckptreg.convert(small, url, overwrite=True, **options)
+    with pytest.raises(ckptreg.DamagedError, match="is unfinished"):
+        ckptreg.read(url)
+    heal(proxy)
+    ckptreg.convert(small, url, **options)
+    assert bucket.files("out") == local_files(tmp_path / "out")
+
+
+def test_a_folder_with_another_use_is_left_alone(small, bucket):
+    bucket.put("photos/cat.jpg", b"cat")
+    with pytest.raises(ckptreg.DestinationError, match="is not a checkpoint"):
+        ckptreg.convert(small, bucket.url("photos"), dst_fmt="dcp", overwrite=True)
+    assert bucket.keys() == ["photos/cat.jpg"]
+
+
+def test_a_failed_verification_keeps_the_old_checkpoint(small, bucket, proxy):
+    url = bucket.url("out.safetensors")
+    ckptreg.convert(small, url, dst_fmt="safetensors")
+    before = bucket.get("out.safetensors")
+
+    def spoil_what_is_read_back(request):
+        if request.operation == "head" and "/files/" in request.key:
+            bucket.put(request.key, before[:-4] + b"\1\2\3\4")
+
+    proxy.fault = spoil_what_is_read_back
+    with pytest.raises(ckptreg.CkptregError, match=r"(?i)verif"):
+        ckptreg.convert(small, url, dst_fmt="safetensors", overwrite=True, verify=True)
+    assert bucket.keys() == ["out.safetensors"]
+    assert bucket.get("out.safetensors") == before
+
+
+def test_a_large_verified_file_is_copied_in_parts(large, bucket, monkeypatch):
+    monkeypatch.setattr(multipart, "_COPIED_PART", 20 * MIB)
+    ckptreg.convert(large, bucket.url("out.pt"), verify=True)
+    assert_same_tree(torch.load(io.BytesIO(bucket.get("out.pt"))), torch.load(large))
+    assert bucket.keys() == ["out.pt"]
+
+
+def test_a_later_run_takes_over(small, bucket, tmp_path):
+    url, started = bucket.url("out"), []
+
+    def start_another(done, total):
+        if not started:
+            started.append(ckptreg.convert(small, url, dst_fmt="safetensors"))
+
+    with pytest.raises(ckptreg.CkptregError, match=r"taken over|aborted by someone else"):
+        ckptreg.convert(small, url, dst_fmt="dcp", progress=start_another)
+    ckptreg.convert(small, tmp_path / "out", dst_fmt="safetensors")
+    assert bucket.files("out") == local_files(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("s3://no-such-bucket/out", "the bucket no-such-bucket does not exist"),
+        (f"s3://{READER_KEY}:{READER_SECRET}@{{}}/out", "access is denied"),
+    ],
+)
+def test_a_destination_that_cannot_be_written_fails_first(url, message, small, bucket, proxy, cli):
+    result = cli("convert", small, url.format(bucket.name), "--to", "dcp")
+    assert result.code == 2
+    assert message in result.err
+    assert READER_SECRET not in result.err
+    assert not proxy.seen("part")
+
+
+def test_credentials_in_urls_reach_no_report_and_no_object(small, bucket, proxy, cli, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not the one in the URL")
+    root, written = f"s3://{KEY}:{SECRET}@{bucket.name}", []
+    bucket.upload(small, "in")
+
+    proxy.fault = lambda request: (
+        written.extend(bucket.files("out").values()) if request.operation == "complete" else None
+    )
+    result = cli("convert", f"{root}/in", f"{root}/out", "--to", "dcp", "--verify", "--json")
+    assert (result.json["src"], result.json["dst"]) == (bucket.url("in"), bucket.url("out"))
+    everything = b"".join([*written, *bucket.files("out").values()])
+    everything += (result.out + result.err).encode()
+    assert b'"tickets"' in everything
+    assert not [secret for secret in (KEY, SECRET) if secret.encode() in everything]
+
+
+def test_a_dry_run_writes_nothing(large, bucket, proxy):
+    ckptreg.convert(large, bucket.url("out"), dst_fmt="dcp", dry_run=True)
+    assert proxy.requests == proxy.seen("head", "list")
