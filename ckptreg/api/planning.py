@@ -23,6 +23,7 @@ from ckptreg.state.layout import Layout, Rule
 from ckptreg.state.notes import Note
 from ckptreg.state.tensor import Tensor
 from ckptreg.storage.location import Location, stays_inside
+from ckptreg.storage.urls import public
 
 
 @frozen
@@ -51,14 +52,14 @@ def plan_output(
     asked = Layout(own.axes) if own else Layout() if layout is None else Layout.parse(layout)
     target = Target(
         name=location.name,
-        is_folder=dst.endswith(("/", os.sep)) or location.is_dir(),
+        is_folder=public(dst).endswith(("/", os.sep)) or location.is_dir(),
         options=make_options(writer.Options, options, f"{writer.name} writer"),
         layout=target_layout(checkpoint, writer, asked, rules, same_format),
         same_format=same_format,
         keeps_layout=keeps_layout,
     )
     checkpoint = fitted(checkpoint, writer, asked, keeps_layout)
-    with blaming(offer, f"plan {dst}"):
+    with blaming(offer, f"plan {location}"):
         checkpoint = writer.fit(checkpoint, target)
         plan = writer.plan(checkpoint, target)
         _check(plan)

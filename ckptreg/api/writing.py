@@ -20,6 +20,7 @@ from ckptreg.errors import OptionError
 from ckptreg.registry import Offer, registry
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.storage.location import PathLike
+from ckptreg.storage.urls import public
 
 if TYPE_CHECKING:
     from ckptreg.engine.executor import Executor
@@ -64,7 +65,7 @@ def convert(
         dst, rules = os.fspath(dst), load_rules(rules)
         named = None if dst_fmt is None else registry().writer(dst_fmt)
         checkpoint = open_checkpoint(src, src_fmt, src_options, rules)
-        offer = named or _own_writer(checkpoint, dst)
+        offer = named or _own_writer(checkpoint, public(dst))
         for transform in transforms:
             checkpoint = transform(checkpoint)
         checkpoint, options = with_model_options(checkpoint, offer.item, dst_options or {})
@@ -77,7 +78,7 @@ def convert(
     return Report(
         src=origin.path if origin else None,
         src_fmt=origin.format if origin else None,
-        dst=dst,
+        dst=public(dst),
         dst_fmt=offer.item.name,
         layout=dict(planned.layout.axes),
         tensors=sum(1 for _ in planned.checkpoint.tensors()),

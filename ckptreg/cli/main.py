@@ -14,6 +14,7 @@ from ckptreg.cli.digest import digest
 from ckptreg.cli.formats import formats
 from ckptreg.cli.inspect import inspect
 from ckptreg.errors import CkptregError
+from ckptreg.storage.urls import redacted
 
 _REFUSED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
@@ -34,9 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         code: int | None = app(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except (CkptregError, CycloptsError) as error:
-        terminal.complain("error", error)
+        message = redacted(str(error))  # it may quote an argument
+        terminal.complain("error", message)
         if "--json" in arguments:
-            terminal.say_json({"error": str(error), "kind": type(error).__name__})
+            terminal.say_json({"error": message, "kind": type(error).__name__})
         return _REFUSED
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -65,6 +65,7 @@ def _load_zip(source: Source) -> Any:
     if f"{root}constants.pkl" in archive:
         raise UnsupportedError(f"{source.name} is a TorchScript archive. Save its state_dict().")
     big_endian = f"{root}byteorder" in archive and archive.read(f"{root}byteorder") == b"big"
+    archive.prefetch(name for name in archive.names if name.startswith(f"{root}data/"))
     records: dict[str, Source] = {}
 
     def storage(identity: Any) -> Any:

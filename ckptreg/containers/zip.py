@@ -51,6 +51,7 @@ class ZipArchive:
         self.source = source
         with parsing(source.name, "zip"):
             self._entries = _parse_directory(_read_directory(source))
+        self._headers: dict[int, bytes] = {}
 
     @property
     def names(self) -> list[str]:
@@ -65,13 +66,19 @@ class ZipArchive:
     def crc32(self, name: str) -> int:
         return self._entry(name).crc32
 
+    def prefetch(self, names: Iterable[str]) -> None:
+        """Read the headers of records that will be opened: all at once, from a remote store."""
+        offsets = [self._entry(name).header_offset for name in names]
+        self._headers = dict(zip(offsets, self.source.read_each(offsets, _LOCAL.size), strict=True))
+
     def open(self, name: str) -> Extent:
         """A record's bytes, with its checksum. This reads the record's own header."""
         entry, label = self._entry(name), f"{self.source.name} (record {name})"
         if entry.flags & _ENCRYPTED or entry.method not in (_STORED, _DEFLATED):
             raise UnsupportedError(f"{label} is encrypted, or compressed by other than deflate.")
         magic, *_, name_size, extra_size = _LOCAL.unpack(
-            self.source.read(entry.header_offset, _LOCAL.size)
+            self._headers.get(entry.header_offset)
+            or self.source.read(entry.header_offset, _LOCAL.size)
         )
         if magic != MAGIC or (entry.method == _STORED and entry.size != entry.packed_size):
             raise DamagedError(f"{label} has a corrupt header.")

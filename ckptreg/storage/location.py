@@ -146,6 +146,10 @@ def stays_inside(relative: object) -> bool:
     )
 
 
+def is_litter(relative: str) -> bool:
+    return any(map(_LITTER.fullmatch, relative.split("/")))
+
+
 def natural_order(name: str) -> list[int | str]:
     """A sort key by which `shard2` comes before `shard10`."""
     parts = re.split(r"([0-9]+)", name)

@@ -50,10 +50,8 @@ class Upload:
         try:
             return self.client.attempt("write", self.path, request)
         except NotFoundError:
-            if self.is_open():  # so what is missing is the source
+            if not self.is_complete():
                 raise
-        if not self.is_complete():
-            raise StorageError(f"The upload of {self.path} was aborted by someone else.")
         deque(blocks(), maxlen=0)  # a resumed run may repeat a step for the sums of what it reads
         return ""
 
@@ -65,13 +63,6 @@ class Upload:
         except NotFoundError:
             if not self.is_complete():
                 raise
-
-    def is_open(self) -> bool:
-        try:
-            self._call("list the parts of", "list_parts", MaxParts=1)
-        except NotFoundError:
-            return False
-        return True
 
     def is_complete(self) -> bool:
         for path in filter(None, (self.path, self.moves_to)):

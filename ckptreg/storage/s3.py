@@ -145,6 +145,8 @@ class S3Client(Client):
             if code == "NoSuchBucket":
                 bucket = split(self.url.main.public)[0]
                 return Fault("fatal", f"the bucket {bucket} does not exist")
+            if code == "NoSuchUpload":
+                return Fault("missing", "its upload has expired, or was aborted by someone else")
             if code in _TRANSIENT_CODES | _DENIED_CODES:
                 return Fault("transient" if code in _TRANSIENT_CODES else "denied", cause)
             return fault_of_status(error.response["ResponseMetadata"]["HTTPStatusCode"], cause)

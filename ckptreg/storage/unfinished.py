@@ -19,6 +19,8 @@ def refuse_unfinished(location: Location, opened: Iterable[str] = ()) -> None:
     Other checkpoints in the same folder stay readable.
     """
     if not isinstance(location.store, LocalStore):
+        if location.is_dir():  # a remote store refuses each file itself, as it is opened
+            location.store.refuse_unfinished(location.path)
         return
     given = os.path.realpath(location.path) if location.is_dir() else entry_path(location.path)
     files = set(map(entry_path, opened))

@@ -91,7 +91,9 @@ class Url:
 
     def remember(self) -> None:
         """Let copies that are unpickled in this process use these credentials while this lives."""
-        _with_credentials.update((link.public, link) for link in self.links if link.login or link.query)
+        _with_credentials.update(
+            (link.public, link) for link in self.links if link.login or link.query
+        )
 
     @property
     def main(self) -> Link:
@@ -107,13 +109,14 @@ class Url:
         return [secret for link in self.links for secret in link.secrets]
 
 
+def public(path: str) -> str:
+    """A path as it was given, or a URL without its credentials."""
+    return "::".join(link.public for link in Url.parse(path).links)
+
+
 def redacted(text: str, secrets: Iterable[str] = ()) -> str:
     """A message without `secrets`, and without the credentials of any URL in it."""
-
-    def public(found: re.Match[str]) -> str:
-        return "::".join(link.public for link in Url.parse(found[0]).links)
-
-    text = _URL_IN_TEXT.sub(public, text)
+    text = _URL_IN_TEXT.sub(lambda found: public(found[0]), text)
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")

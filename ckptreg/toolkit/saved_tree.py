@@ -15,12 +15,13 @@ from ckptreg.state.checkpoint import Checkpoint, Envelope
 from ckptreg.state.notes import Note
 from ckptreg.state.wrappers import unwrapped
 from ckptreg.storage.location import Location
+from ckptreg.storage.urls import public
 
 
 def load_param_names(given: Any) -> tuple[str, ...]:
     """The names for an optimizer's positions, from a list, a JSON file of one, or a checkpoint."""
     names = given
-    if isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith(".json"):
+    if isinstance(given, str | os.PathLike) and public(os.fspath(given)).lower().endswith(".json"):
         names = Location.of(given).read_json()
     elif isinstance(given, str | os.PathLike | Checkpoint):
         other = read(given)
@@ -29,7 +30,9 @@ def load_param_names(given: Any) -> tuple[str, ...]:
         else:
             names = _ModelOrder(name for name in other.model if name not in other.aliases)
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise OptionError(f"param_names must be a list of names, and {given!s:.100} is not.")
+        raise OptionError(
+            f"param_names must be a list of names, and {public(str(given)):.100} is not."
+        )
     return (
         names if isinstance(names, _ModelOrder) else tuple(map(unwrapped(names).__getitem__, names))
     )

@@ -7,10 +7,9 @@ from itertools import cycle
 
 import pytest
 import torch
-from attrs import evolve
 
 import ckptreg
-from ckptreg.state.box import Box
+from ckptreg.errors import DamagedError, StorageError
 from ckptreg.storage import client
 from ckptreg.storage.location import Location
 from tests.support import corpus, s3_proxy
@@ -51,7 +50,7 @@ def test_a_column_sharded_tensor_takes_a_few_large_reads_a_shard(bucket, proxy, 
 
     ckptreg.convert(url, tmp_path / "out.pt", dst_fmt="fsdp-full", dst_options={"model_key": ""})
     assert torch.equal(torch.load(tmp_path / "out.pt")["weight"], weight)
-    assert len(proxy.seen("get")) <= 1 + 4 * 5
+    assert len(proxy.seen("get")) <= 2 + 4 * 5  # two files of metadata; a row each is 8,192
     assert sum(request.received for request in proxy.requests) < 1.1 * weight.nbytes
 
 
@@ -103,7 +102,7 @@ def test_an_outage_is_waited_out_once_with_growing_pauses(bucket, proxy, monkeyp
     pauses = []
     monkeypatch.setattr(client, "time", type("Clock", (), {"sleep": pauses.append}))
     proxy.fault = lambda request: 503
-    with pytest.raises(ckptreg.StorageError, match="Gave up after 8 attempts"):
+    with pytest.raises(StorageError, match="Gave up after 8 attempts"):
         ckptreg.read(bucket.url("run"))
     assert pauses == sorted(pauses)
     assert len(pauses) + 1 == len(proxy.requests) == client.ATTEMPTS
@@ -161,7 +160,7 @@ def test_an_object_that_is_replaced_is_noticed(bucket, tmp_path):
     url = upload_state(bucket, tmp_path, {"weight": arange(1 << 18)})
     opened = ckptreg.read(url)
     upload_state(bucket, tmp_path, {"weight": -arange(1 << 18)})
-    with pytest.raises(ckptreg.DamagedError, match="has changed since it was opened"):
+    with pytest.raises(DamagedError, match="has changed since it was opened"):
         opened.model["weight"].read()
     assert torch.equal(ckptreg.read(url).model["weight"].read(), -arange(1 << 18))
 

@@ -13,7 +13,8 @@ from tests.support.s3_server import MISSING, find_weed, s3_server
 @pytest.fixture(scope="session")
 def server():
     if not find_weed():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(MISSING)
+        required = os.environ.get("CI") or os.environ.get("CKPTREG_WEED")
+        (pytest.fail if required else pytest.skip)(MISSING)
     with s3_server() as running:
         yield running
 

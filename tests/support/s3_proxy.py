@@ -75,7 +75,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif fault != DROP:
             with closing(http.client.HTTPConnection("127.0.0.1", proxy.target_port)) as server:
                 headers = {k: v for k, v in self.headers.items() if k != "Expect"}
-                server.request(self.command, self.path, body or None, headers)
+                with suppress(ConnectionError):  # it may refuse before it has the whole body
+                    server.request(self.command, self.path, body or None, headers)
                 response = server.getresponse()
                 data = response.read()
             request.received = len(data)

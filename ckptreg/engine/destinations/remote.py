@@ -74,7 +74,7 @@ class RemoteDestination(Destination):
         """Abort the uploads that have tickets."""
 
     def abort_strays(self) -> None:
-        """Abort any other upload of these files: its ticket was lost with an answer or a process."""
+        """Abort these files' other uploads, whose tickets were lost with an answer or a run."""
 
     def final_path(self, name: str) -> str:
         return self.order.location.path if self.order.plan.single_file else (self._home / name).path
@@ -98,7 +98,9 @@ class RemoteDestination(Destination):
 
     def _old(self) -> list[str]:
         state = self._work.load()
-        return old_files(self._client, self.order, state.marked if state and not state.published else ())
+        return old_files(
+            self._client, self.order, state.marked if state and not state.published else ()
+        )
 
     def stage(self, resume: bool) -> State:
         stopped = self._state
@@ -158,7 +160,9 @@ class RemoteDestination(Destination):
             def read() -> Blocks:
                 with path.open("rb") as file:
                     file.seek(start)
-                    yield from (file.read(min(block, stop - at)) for at in range(start, stop, block))
+                    yield from (
+                        file.read(min(block, stop - at)) for at in range(start, stop, block)
+                    )
 
             return read
 

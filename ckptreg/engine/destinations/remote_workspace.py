@@ -17,7 +17,6 @@ from typing import Any
 import attrs
 from attrs import define, field
 
-from ckptreg.containers.faults import parsing
 from ckptreg.errors import DestinationError
 from ckptreg.storage.client import Client
 from ckptreg.storage.location import Location, stays_inside
@@ -55,7 +54,7 @@ class RemoteWorkspace:
     def load(self) -> State | None:
         if (data := self._client.get(self._state_path)) is None:
             return None
-        with parsing(self._state_path, "state of a conversion; remove its folder"):
+        try:
             saved = json.loads(data)
             if saved.pop("version") != _VERSION:
                 raise DestinationError(
@@ -64,7 +63,9 @@ class RemoteWorkspace:
             state = State(**saved)
             if not all(map(stays_inside, [state.run, *state.aside, *state.tickets, *state.marked])):
                 raise ValueError("it names a file outside the destination")
-            return state
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DestinationError(f"{self._folder} is damaged ({error}). Remove it.") from error
+        return state
 
     def save(self, state: State) -> None:
         """The first call takes the workspace."""

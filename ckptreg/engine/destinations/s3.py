@@ -1,5 +1,6 @@
 """S3. Each file is a multipart upload, so nothing is seen or replaced before publication."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 from ckptreg.engine.destination import Order
@@ -49,19 +50,26 @@ class S3Destination(RemoteDestination):
         self.target(name).complete(receipts)
 
     def survives(self) -> bool:
-        uploads = list(map(self.target, self._state.tickets))
-        return all(self._home.map(lambda up: up.id and (up.is_open() or up.is_complete()), uploads))
+        try:
+            still_open = {id for _, id in self._open_uploads()}
+        except DeniedError:  # if one is gone, sending to it will tell
+            return all(self._state.tickets.values())
+        closed = [name for name, id in self._state.tickets.items() if id not in still_open]
+        return all(self._home.map(lambda name: self.target(name).is_complete(), closed))
 
     def abort_known(self) -> None:
-        self._abort({(self.staged_path(name), id) for name, id in self._state.tickets.items() if id})
+        self._abort(
+            {(self.staged_path(name), id) for name, id in self._state.tickets.items() if id}
+        )
 
     def abort_strays(self) -> None:
         if names := self._state.tickets:
             paths = {*map(self.staged_path, names), *map(self.final_path, names)}
-            prefix = self._home.path if self.order.plan.single_file else f"{self._home.path}/"
             with suppress(DeniedError):
-                found = multipart.open_uploads(self._s3, prefix)
-                self._abort({(path, id) for path, id in found if path in paths})
+                self._abort({(path, id) for path, id in self._open_uploads() if path in paths})
+
+    def _open_uploads(self) -> Iterator[tuple[str, str]]:
+        return multipart.open_uploads(self._s3, f"{self._home.path}/")
 
     def _abort(self, uploads: set[tuple[str, str]]) -> None:
         self._home.map(lambda found: Upload(self._s3, *found, self._state.run).abort(), uploads)

@@ -19,7 +19,6 @@ from ckptreg.state.tensor import Tensor
 from ckptreg.storage.client import Blocks
 
 
-
 @frozen
 class Span:
     """Consecutive elements of a tensor. As a step, it gives their CRC32."""
