@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import fsspec
 from attrs import frozen
 
-from ckptreg.errors import NotFoundError, StorageError, UnsupportedError
+from ckptreg.errors import NotFoundError, UnsupportedError
 from ckptreg.storage.client import FOLDER, Blocks, Client, Entry, Fault, fault_of_status
 
 R = TypeVar("R")
@@ -24,6 +24,7 @@ _CACHES = {"blockcache", "cached", "filecache", "simplecache"}
 _TRANSIENT_NUMBERS = {errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ENETUNREACH, errno.EHOSTUNREACH}
 # By name, as the libraries that define them may not be installed.
 _TRANSIENT_CLASSES = {"ClientConnectionError", "ClientPayloadError", "TransportError"}
+_NO_RANGES = "support range requests"  # in the words of fsspec's own error
 _one_at_a_time = threading.RLock()
 
 
@@ -69,10 +70,7 @@ class FsspecClient(Client):
             if self.stat(path) != entry:
                 raise self.changed(path)
             if len(data) > len(buffer):
-                raise StorageError(
-                    f"The server of {self.url.shown(path)} does not send parts of files. "
-                    "Download the checkpoint first."
-                )
+                raise ValueError(_NO_RANGES)
             if len(data) < len(buffer):
                 raise ConnectionError("the data was cut short")
             buffer[:] = data
@@ -170,6 +168,8 @@ class FsspecClient(Client):
                 return Fault("transient", cause)
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             return Fault("missing", "it does not exist")
+        if _NO_RANGES in str(error):
+            return Fault("fatal", "the server does not send parts of files. Download it first")
         if isinstance(error, NotImplementedError):
             return Fault("fatal", "this kind of store cannot do that")
         return Fault("fatal", f"{type(error).__name__}: {error}")
