@@ -7,7 +7,7 @@ import attrs
 from attrs import evolve, frozen
 
 from ckptreg.api.reading import Readable, open_checkpoint
-from ckptreg.api.scope import Globs, ReadingOptions, in_scope, label_of
+from ckptreg.api.scope import Globs, ReadingOptions, contents, in_scope, label_of
 from ckptreg.engine.settings import Settings
 from ckptreg.errors import OptionError
 from ckptreg.state import trees
@@ -93,7 +93,7 @@ def compare(
     if not all(bound is None or bound >= 0 for bound in (atol, rtol)):
         raise OptionError("A tolerance must be a number, and not negative.")
     tolerance = None if atol is None and rtol is None else Tolerance(atol or 0, rtol or 0)
-    left, right = (dict(_leaves(each.parts())) for each in _keyed_alike(a, b))
+    left, right = (dict(_leaves(contents(each))) for each in _keyed_alike(a, b))
     paths = in_scope(list(left | right), only, exclude)
 
     found: dict[trees.Path, list[Mismatch]] = {}

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 import attrs
-from attrs import evolve, frozen
+from attrs import frozen
 
 from ckptreg.api.reading import Readable, open_checkpoint
-from ckptreg.api.scope import Globs, ReadingOptions, in_scope, label_of
+from ckptreg.api.scope import Globs, ReadingOptions, contents, in_scope, label_of
 from ckptreg.engine.settings import Settings
 from ckptreg.state import trees
 from ckptreg.state.notes import Fault
@@ -49,11 +49,9 @@ def digest(
     from ckptreg.engine.scan import Hash
     from ckptreg.engine.survey import Job, survey
 
-    settings, checkpoint = Settings(**run), open_checkpoint(path)
-    if checkpoint.rank_state:  # rank 0's is what every layout and format keeps
-        extra = trees.merged(checkpoint.extra, checkpoint.rank_state[0])
-        checkpoint = evolve(checkpoint, extra=extra, rank_state=())
-    tensors = dict(trees.tensors(checkpoint.parts()))
+    settings, parts = Settings(**run), contents(open_checkpoint(path))
+    del parts["rank_state"]  # no other layout has the same
+    tensors = dict(trees.tensors(parts))
     paths = in_scope(list(tensors), only, exclude)
 
     jobs: dict[int, Job] = {}

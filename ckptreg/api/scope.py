@@ -1,9 +1,11 @@
 """Which of a checkpoint's entries `diff` and `digest` look at."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from ckptreg.engine.settings import Progress
+from ckptreg.state import trees
+from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.trees import Path
 from ckptreg.transforms.base import matching
 
@@ -16,6 +18,14 @@ class ReadingOptions(TypedDict, total=False):
     max_memory: int | str
     jobs: int | None
     progress: Progress | None
+
+
+def contents(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Its parts, with rank 0's state as extra state: where formats without ranks keep it."""
+    parts = checkpoint.parts()
+    first, *others = parts["rank_state"] or [{}]
+    extra = trees.merged(parts["extra"], first)
+    return parts | {"extra": extra, "rank_state": dict(enumerate(others, 1))}
 
 
 def label_of(path: Path) -> str:

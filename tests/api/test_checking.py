@@ -186,6 +186,7 @@ def test_rank_state_does_not_tie_the_digest_to_a_layout(tmp_path):
     )
     ckptreg.write(checkpoint, tmp_path / "a", "dcp")
     assert ckptreg.digest(tmp_path / "a") == ckptreg.digest(checkpoint) != ckptreg.digest(of(job()))
+    assert kinds(ckptreg.diff(checkpoint, tmp_path / "a")) == {("rank_state/1/rng", "only-in-a")}
 
 
 @pytest.mark.parametrize("budget", ["32K", "64M"])
