@@ -1,10 +1,10 @@
 """All that a plugin may import. docs/toolkit.md describes each name."""
 
 from ckptreg.api.layouts import architecture_rules
+from ckptreg.api.rules import load_rules
 from ckptreg.architecture import Architecture
 from ckptreg.containers.dcp import DCP_FILES, DcpContents, load_dcp, plan_dcp
 from ckptreg.containers.faults import parsing
-from ckptreg.containers.rules import load_rules
 from ckptreg.containers.safetensors import (
     SAFETENSORS_DTYPES,
     is_safetensors,
@@ -26,8 +26,9 @@ from ckptreg.options import option
 from ckptreg.plan import CallbackFile, Checksum, Plan, PlannedFile, Segment
 from ckptreg.sizes import parse_size
 from ckptreg.state import trees
-from ckptreg.state.box import Box, chunk
+from ckptreg.state.box import Box, chunk, row_major_strides
 from ckptreg.state.checkpoint import Checkpoint, Envelope
+from ckptreg.state.cut import Cut
 from ckptreg.state.dtypes import DType, as_dtype
 from ckptreg.state.flat import Flat
 from ckptreg.state.foreign import Foreign, Global, Size
@@ -35,7 +36,7 @@ from ckptreg.state.layout import Layout, Rule, Split
 from ckptreg.state.notes import Comparison, Note
 from ckptreg.state.optimizer import Optimizer
 from ckptreg.state.source import Memory, Source
-from ckptreg.state.tensor import Shard, Tensor
+from ckptreg.state.tensor import Parameter, Shard, Tensor
 from ckptreg.storage.location import Location
 from ckptreg.toolkit.flat import (
     FlatUnit,
@@ -94,6 +95,7 @@ __all__ = [
     "Checksum",
     "Comparison",
     "Confidence",
+    "Cut",
     "DType",
     "DamagedError",
     "DcpContents",
@@ -110,6 +112,7 @@ __all__ = [
     "Note",
     "Optimizer",
     "OptionError",
+    "Parameter",
     "Plan",
     "PlannedFile",
     "RankFiles",
@@ -164,6 +167,7 @@ __all__ = [
     "replicated",
     "require_rules",
     "rounds_to",
+    "row_major_strides",
     "safetensors_entries",
     "separate_rank_state",
     "settings_of",

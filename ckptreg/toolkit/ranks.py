@@ -42,26 +42,27 @@ class RankFiles:
     def first(self) -> Location:
         return self.files[min(self.files)]
 
-    def complete(self, count: int | None = None) -> list[Location]:
+    def complete(self, count: int | None = None, first: int = 0) -> list[Location]:
         """The files of ranks 0 to `count - 1`, refusing any other set.
 
         Without `count`, a missing last rank cannot show: call this again once a header tells it.
+        `first` is the number in rank 0's name.
         """
-        count = max(self.files) + 1 if count is None else count
-        folder = self.first.parent
-        if lacking := count - sum(rank < count for rank in self.files):
-            nearby = range(min(count, len(self.files) + _NAMED))
+        count = max(self.files) + 1 - first if count is None else count
+        folder, wanted = self.first.parent, range(first, first + count)
+        if lacking := count - sum(rank in wanted for rank in self.files):
+            nearby = wanted[: len(self.files) + _NAMED]
             lost = [self.name(rank) for rank in nearby if rank not in self.files][:_NAMED]
             rest = f" and {lacking - len(lost)} more" if lacking > len(lost) else ""
             raise NotFoundError(
                 f"{folder} lacks {some(lost)}{rest}. The files of all {count} ranks are needed."
             )
-        if surplus := [file.name for rank, file in self.files.items() if rank >= count]:
+        if surplus := [file.name for rank, file in self.files.items() if rank not in wanted]:
             raise DamagedError(
                 f"{folder} was saved by {count} ranks, but also has {some(surplus)}. "
                 "Move away what is left from another run."
             )
-        return [self.files[rank] for rank in range(count)]
+        return [self.files[rank] for rank in wanted]
 
     def __str__(self) -> str:
         return f"{self.prefix}*{self.suffix}"

@@ -1,0 +1,103 @@
+"""Which numbered files of a folder make up one checkpoint."""
+
+import re
+from collections.abc import Sequence
+
+from ckptreg import toolkit as kit
+from ckptreg.toolkit import Location, RankFiles
+
+VERL = r"(model|optim|extra_state)_world_size_(\d+)_rank_"
+ACCELERATE = r"(pytorch_model_fsdp(_\d+)?|optimizer_\d+)_rank|random_states_"
+WORLD_SIZE = re.compile(r"(world_?size[-_]?|(?<![a-z])of[-_]?)(\d{1,7})(?!\d)", re.I)
+
+# The number after one of these words, or else the last number that is not a count.
+_WORD = r".*(?:rank|shard|part|gpu|worker)[-_.]?"
+_END = r"(?:[-_]?of[-_]?\d+)?\D*"
+_OTHER_FORMATS = r"(?!.*\.(?:safetensors|distcp|metadata|json|txt|log|ya?ml)$)"
+_NUMBERED = (
+    rf"{_OTHER_FORMATS}{_WORD}(?P<rank>\d{{1,9}})(?!\d).*",
+    rf"{_OTHER_FORMATS}(?!{_WORD}\d)(?:.*?\D)??(?P<rank>\d{{1,9}}){_END}",
+)
+_ROLES = r"model|weights|optim(izer)?|extra|states?|(lr_)?scheduler|rng|random|ema|rank|\.\w+$"
+_CLASSES = (b"DTensor", b"ShardedTensor", b"ShardTensor")
+_GLANCE = 1 << 20  # the pickle comes first in a file, and names its classes early
+
+
+def candidates(location: Location, pattern: str | None = None) -> list[RankFiles]:
+    """The sets of numbered files in the folder that `location` is, or lies in."""
+    folder = location if location.is_dir() else location.parent
+    patterns: Sequence[str] = _NUMBERED
+    if pattern:
+        before, after = map(re.escape, pattern.split("{rank}"))
+        patterns = [rf"{before}(?P<rank>\d{{1,9}}){after}".replace(r"\*", ".*?")]
+    found = [files for each in patterns for files in kit.find_rank_files(folder, each)]
+    return [files for files in found if not files.first.is_dir()]
+
+
+def is_chosen(files: RankFiles, location: Location) -> bool:
+    """Whether `location` is their folder, one of them, or how their names begin."""
+    if location.is_dir():
+        return True
+    if location.exists():
+        return any(file.name == location.name for file in files.files.values())
+    return files.prefix.lower().startswith(location.name.lower())
+
+
+def glance(files: RankFiles) -> bytes | None:
+    """The name of the class that shares are held in, as far as the first bytes show one."""
+    for file in list(files.files.values())[:2]:  # one may be damaged
+        source = file.open()
+        head = source.read(0, min(source.size, _GLANCE))
+        found = {head.find(name): name for name in _CLASSES if name in head}
+        if found and head.startswith((b"PK", b"\x80")):
+            return found[min(found)]
+    return None
+
+
+def is_verl(files: RankFiles) -> bool:
+    return re.fullmatch(VERL, files.prefix, re.I) is not None
+
+
+def checkpoint_files(location: Location, pattern: str | None) -> list[RankFiles]:
+    """The sets that belong together: the model's, the optimizer's and those of other state."""
+    # A location of its own, as what is only glanced at is no part of the checkpoint.
+    sets = candidates(Location(location.path, location.store), pattern)
+    leaders = [files for files in sets if pattern or is_verl(files) or glance(files)]
+    if location.is_file():
+        # The file may be of a set with nothing sharded in it.
+        wanted = {_run(files) for files in sets if is_chosen(files, location)}
+        chosen = [files for files in leaders if _run(files) in wanted]
+    else:
+        chosen = [files for files in leaders if is_chosen(files, location)]
+    runs = {_run(files): files for files in reversed(chosen)}
+    if not runs:
+        raise kit.NotFoundError(
+            f"There are no numbered files of DTensors or ShardedTensors at {location}. "
+            "-r pattern='name{rank}.pt' says where their names have the rank."
+        )
+    if len(runs) > 1:
+        firsts = kit.some(sorted(files.first.name for files in runs.values()), 20)
+        raise kit.OptionError(f"{location} holds several checkpoints. Give one of: {firsts}.")
+    ((run, leader),) = runs.items()
+
+    def belongs(files: RankFiles) -> bool:
+        if files in leaders:
+            return _run(files) == run
+        alike = "rank" in files.prefix.lower() and _numbers(_run(files)) == _numbers(run)
+        near = _run(files) == run or (alike and files.files.keys() == leader.files.keys())
+        return near and kit.is_torch_save(files.first.open())
+
+    names = {str(files) for files in sets if belongs(files)}
+    return [files for files in candidates(location, pattern) if str(files) in names]
+
+
+def _run(files: RankFiles) -> str:
+    """What is left of their names without the words for parts of a checkpoint."""
+    if re.fullmatch(ACCELERATE, files.prefix, re.I):
+        return ""
+    rest = re.sub(_ROLES, "", f"{files.prefix} {files.suffix}".lower())
+    return " ".join(re.findall(r"[a-z]+|\d+", rest))
+
+
+def _numbers(text: str) -> list[str]:
+    return re.findall(r"\d+", text)

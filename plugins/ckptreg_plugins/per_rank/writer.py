@@ -1,0 +1,145 @@
+"""What the writers of both formats share: which tensors are sharded, and the files."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from attrs import evolve, frozen
+
+from ckptreg import toolkit as kit
+from ckptreg.toolkit import Checkpoint, Plan, PlannedFile, Target, trees
+from ckptreg_plugins.per_rank import fsdp1, naming
+from ckptreg_plugins.per_rank.loading import stem_of
+from ckptreg_plugins.per_rank.placing import Saved
+from ckptreg_plugins.per_rank.sharding import Sharder, saved_by, with_shards
+
+_HUGGING_FACE_FILES = re.compile(
+    r"((generation_|preprocessor_)?config|tokenizer.*|special_tokens_map|added_tokens|vocab)\.json"
+    r"|tokenizer\.model|merges\.txt|chat_template\..*"
+)
+
+
+def listed(given: Any) -> tuple[str, ...]:
+    words = given.split(",") if isinstance(given, str) else given
+    if not isinstance(words, list | tuple) or not all(isinstance(word, str) for word in words):
+        raise kit.OptionError(f"Expected names with commas between them, not {given!r}.")
+    return tuple(word.strip() for word in words if word.strip())
+
+
+@frozen(kw_only=True)
+class WriteOptions(kit.TreeWriteOptions):
+    files: tuple[naming.Part, ...] | None = kit.option(
+        None,
+        "verl, accelerate, or a name such as 'rank{rank}.pt'. By default the source's, or verl.",
+        naming.parse_names,
+    )
+    device_type: str | None = kit.option(None, "The job's, such as cuda. By default the source's.")
+    buffers: Sequence[str] | None = kit.option(
+        None, "Globs for the tensors that stay plain. By default they are recognised.", listed
+    )
+    use_orig_params: bool | None = kit.option(
+        None, "Save the optimizer in the flat slices of an FSDP1 job with this setting."
+    )
+    schema: kit.Schema | None = kit.option(
+        None, "A JSON file with the units of that FSDP1 job.", kit.load_schema
+    )
+    param_dtype: kit.DType | None = kit.option(
+        None, "Its mixed precision dtype, on which use_orig_params' slices depend.", kit.as_dtype
+    )
+
+
+class RankWriter(kit.Writer, ABC):
+    @abstractmethod
+    def sharder(self, checkpoint: Checkpoint, target: Target) -> Sharder: ...
+
+    def flattened(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
+        """The checkpoint with the model in the form that was asked for."""
+        return checkpoint
+
+    def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
+        if not _parts(checkpoint, target)[0].is_verl:
+            return checkpoint
+        inside = Saved.of(checkpoint).folder_files
+        side_files = {
+            f"{naming.VERL_FOLDER}/{name}"
+            if name in inside or _HUGGING_FACE_FILES.fullmatch(name)
+            else name: source
+            for name, source in checkpoint.side_files.items()
+        }
+        return evolve(checkpoint, side_files=side_files)
+
+    def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
+        parts, layout = _parts(checkpoint, target), target.layout
+        slices = _sliced_optimizer(checkpoint, target)
+        named = evolve(checkpoint, optimizer=None) if slices else checkpoint
+        named = self.flattened(named, target)
+        kit.require_rules(named, layout)
+        sharder = self.sharder(named, target)
+        sharded, notes = with_shards(named, target, sharder)
+        if slices:
+            envelope = evolve(sharded.envelope, lists_param_names=False, flat_optimizer=False)
+            sharded = evolve(sharded, optimizer=slices, envelope=envelope)
+        own_files = {
+            f"{part.key}_key": part.key for part in parts if part.key in ("model", "optimizer")
+        }
+        options = evolve(target.options, **own_files)
+        tree, losses = kit.tree_from_checkpoint(sharded, evolve(target, options=options))
+
+        made: dict[naming.Part, list[PlannedFile]] = {}
+        for rank in range(layout.world_size):
+            own = kit.with_rank_state(saved_by(tree, rank), checkpoint, rank)
+            for part, saved in naming.divided(parts, own):
+                name = part.name(rank, layout.world_size)
+                segments = kit.plan_torch_save(saved, name=stem_of(name))
+                made.setdefault(part, []).append(PlannedFile(name, segments))
+        # The model's files make a checkpoint of the folder, so they come last.
+        files = [
+            file for part in sorted(made, key=lambda p: p.key == "model") for file in made[part]
+        ]
+        if parts[0].is_verl:
+            known = Saved.of(checkpoint).fsdp_version if target.same_format else None
+            version = 1 if slices else known or sharder.fsdp_version
+            config = {"FSDP_version": version, "world_size": layout.world_size}
+            files.insert(
+                0, PlannedFile(naming.VERL_CONFIG, [json.dumps(config, indent=4).encode()])
+            )
+        patterns = dict.fromkeys(part.pattern for part in [*parts, *made])
+        replaces = "|".join([*patterns, re.escape(naming.VERL_CONFIG)])
+        return Plan(files, replaces=replaces, notes=(*notes, *sharder.notes, *losses))
+
+
+def _parts(checkpoint: Checkpoint, target: Target) -> tuple[naming.Part, ...]:
+    return target.options.files or Saved.of(checkpoint).parts or naming.CONVENTIONS["verl"]
+
+
+def units(checkpoint: Checkpoint, target: Target) -> kit.Schema:
+    """The flat parameters of the FSDP1 job that the options describe."""
+    options: WriteOptions = target.options
+    if options.schema is None:
+        raise kit.OptionError("FSDP1's flat forms need the job's units. Give -w schema=FILE.")
+    if target.layout.model_axes:
+        raise kit.OptionError(
+            f"FSDP1's flat forms cannot be split over {target.layout.model_axes[0]}."
+        )
+    fsdp1.require_fit(options.schema, checkpoint.model)
+    if not options.use_orig_params:
+        return options.schema
+    first = next(name for unit in options.schema.values() for name in unit.names)
+    dtype = options.param_dtype or checkpoint.model[first].dtype
+    return fsdp1.aligned(options.schema, dtype.itemsize, target.layout.size("dp"))
+
+
+def _sliced_optimizer(checkpoint: Checkpoint, target: Target) -> kit.Optimizer | None:
+    """The optimizer in FSDP1's flat slices, if it was asked for or has no other form."""
+    optimizer, options, layout = checkpoint.optimizer, target.options, target.layout
+    if optimizer is None:
+        return None
+    slots = [tensor for _, tensor in trees.tensors(dict(optimizer.state))]
+    if any(map(kit.Flat.find, [*slots, *checkpoint.model.values()])):
+        return fsdp1.sliced_as_saved(checkpoint, layout, Saved.of(checkpoint).slice_lengths)
+    if options.use_orig_params is None and options.schema is None:
+        return None
+    slicer = fsdp1.sliced_by_parameter if options.use_orig_params else fsdp1.sliced_by_unit
+    return slicer(optimizer, units(checkpoint, target), layout)
