@@ -9,6 +9,7 @@ from typing import Any
 from attrs import evolve, fields_dict, frozen
 
 from ckptreg.api.conventions import recognise, with_any_convention, with_convention
+from ckptreg.api.like import like_template
 from ckptreg.architecture.config import CONFIG_FILE, hf_config
 from ckptreg.contract import Writer
 from ckptreg.errors import NotFoundError, OptionError, nearest, some
@@ -56,13 +57,20 @@ class ModelOptions:
 
 
 def with_model_options(
-    checkpoint: Checkpoint, writer: Writer, options: Mapping[str, Any]
+    checkpoint: Checkpoint, writer: Writer, options: Mapping[str, Any], template: Checkpoint | None
 ) -> tuple[Checkpoint, dict[str, Any]]:
     """The checkpoint under the names that are asked for or needed, and the writer's own options."""
     ours = fields_dict(ModelOptions).keys() - fields_dict(writer.Options).keys()
     given = {key: value for key, value in options.items() if key.replace("-", "_") in ours}
     asked = make_options(ModelOptions, given, f"{writer.name} writer")
     checkpoint = described(checkpoint, asked)
+    rest = {key: value for key, value in options.items() if key not in given}
+    if template:
+        if asked.names not in (None, KEEP):
+            raise OptionError(
+                "The template decides the names. With --like, names can only be keep."
+            )
+        return like_template(checkpoint, template, writer, asked.names == KEEP), rest
     # An optimizer that is about to be dropped need not be able to follow.
     spared = None if writer.abilities.optimizer else checkpoint.optimizer
     checkpoint = evolve(checkpoint, optimizer=None) if spared else checkpoint
@@ -71,7 +79,7 @@ def with_model_options(
     elif asked.names not in (None, KEEP):
         checkpoint = with_convention(checkpoint, str(asked.names))
     checkpoint = evolve(checkpoint, optimizer=spared) if spared else checkpoint
-    return checkpoint, {key: value for key, value in options.items() if key not in given}
+    return checkpoint, rest
 
 
 def described(checkpoint: Checkpoint, asked: ModelOptions) -> Checkpoint:

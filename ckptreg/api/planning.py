@@ -18,7 +18,7 @@ from ckptreg.errors import some
 from ckptreg.options import make_options
 from ckptreg.plan import Plan, PlannedFile
 from ckptreg.registry import Offer
-from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.checkpoint import Checkpoint, Origin
 from ckptreg.state.layout import Layout, Rule
 from ckptreg.state.notes import Note
 from ckptreg.state.tensor import Tensor
@@ -44,9 +44,11 @@ def plan_output(
     options: Mapping[str, Any],
     layout: LayoutLike | None,
     rules: tuple[Rule, ...],
+    form: Origin | None,
 ) -> Planned:
+    """`form` is where the checkpoint's layout and envelope are from: its source, or a template."""
     writer, location = offer.item, Location.of(dst)
-    same_format = checkpoint.origin is not None and checkpoint.origin.format == writer.name
+    same_format = form is not None and form.format == writer.name
     keeps_layout = same_format and layout is None
     own = checkpoint.layout if keeps_layout else None
     asked = Layout(own.axes) if own else Layout() if layout is None else Layout.parse(layout)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from attrs import evolve
@@ -21,11 +21,10 @@ from ckptreg.registry import Offer, registry
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.storage.location import PathLike
 from ckptreg.storage.urls import public
+from ckptreg.transforms.base import Transform
 
 if TYPE_CHECKING:
     from ckptreg.engine.executor import Executor
-
-Transform = Callable[[Checkpoint], Checkpoint]
 
 
 class RunOptions(TypedDict, total=False):
@@ -53,6 +52,7 @@ def convert(
     src_options: Mapping[str, Any] | None = None,
     dst_options: Mapping[str, Any] | None = None,
     transforms: Iterable[Transform] = (),
+    like: Readable | None = None,
     dry_run: bool = False,
     **run: Unpack[RunOptions],
 ) -> Report:
@@ -65,13 +65,17 @@ def convert(
         dst, rules = os.fspath(dst), load_rules(rules)
         named = None if dst_fmt is None else registry().writer(dst_fmt)
         checkpoint = open_checkpoint(src, src_fmt, src_options, rules)
-        offer = named or _own_writer(checkpoint, public(dst))
+        template = None if like is None else open_checkpoint(like, rules=rules)
+        form, role = (template, "template") if template else (checkpoint, "source")
+        offer = named or _own_writer(form, role, public(dst))
         for transform in transforms:
             checkpoint = transform(checkpoint)
-        checkpoint, options = with_model_options(checkpoint, offer.item, dst_options or {})
+        checkpoint, options = with_model_options(
+            checkpoint, offer.item, dst_options or {}, template
+        )
         unmetered = evolve(settings, progress=None)  # the total is not known yet
         checkpoint = with_ties_settled(checkpoint, unmetered, compare=not dry_run)
-        planned = plan_output(checkpoint, offer, dst, options, layout, rules)
+        planned = plan_output(checkpoint, offer, dst, options, layout, rules, form.origin)
         estimate = rehearse(planned, dst, offer.item, settings) if dry_run else None
         found = [] if dry_run else carry_out(planned, dst, offer.item, settings)
     origin = checkpoint.origin
@@ -98,6 +102,7 @@ def write(
     *,
     layout: LayoutLike | None = None,
     rules: RulesLike = (),
+    like: Readable | None = None,
     dry_run: bool = False,
     **options: Any,
 ) -> Report:
@@ -111,19 +116,20 @@ def write(
         layout=layout,
         rules=rules,
         dst_options=options,
+        like=like,
         dry_run=dry_run,
         **run,
     )
 
 
-def _own_writer(checkpoint: Checkpoint, dst: str) -> Offer[Writer]:
+def _own_writer(checkpoint: Checkpoint, role: str, dst: str) -> Offer[Writer]:
     if checkpoint.origin is None:
         raise OptionError("This checkpoint was not read from a format. Name the one to write.")
     offer = registry().writer(checkpoint.origin.format)
     suggested = [o.item.name for o in registry().writers if dst.lower().endswith(o.item.suffixes)]
     if suggested and offer.item.name not in suggested:
         raise OptionError(
-            f"{dst} is named like {suggested[0]}, and the source is {offer.item.name}. "
+            f"{dst} is named like {suggested[0]}, and the {role} is {offer.item.name}. "
             "Say which to write with --to."
         )
     return offer

@@ -5,9 +5,12 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 import ckptreg
+from ckptreg.api.reading import Readable, open_checkpoint
 from ckptreg.cli import flags, ranks, terminal
 from ckptreg.cli.transform_flags import TransformFlags
+from ckptreg.containers.rules import load_rules
 from ckptreg.engine.settings import DEFAULT_MEMORY
+from ckptreg.errors import OptionError
 from ckptreg.sizes import format_size
 
 
@@ -22,6 +25,13 @@ def convert(
     ] = None,
     layout: Annotated[
         str | None, Parameter(help="The ranks to write for, such as dp=8,tp=2.")
+    ] = None,
+    like: Annotated[
+        str | None,
+        Parameter(help="A checkpoint of the new job, whose format, names and layout to take."),
+    ] = None,
+    like_option: Annotated[
+        list[str] | None, Parameter(help="KEY=VALUE for the template's reader. May be repeated.")
     ] = None,
     rules: flags.Rules = None,
     read_options: flags.ReadOptions = None,
@@ -49,6 +59,14 @@ def convert(
     as_json: flags.Json = False,
 ) -> None:
     """Convert a checkpoint to another format or layout."""
+    if like is None and like_option:
+        raise OptionError("--like-option is for the template of --like, which is not given.")
+    if like is not None and changes and changes.dtype:
+        raise OptionError("The template decides the dtypes. Leave out --dtype or --like.")
+    template: Readable | None = like
+    if like is not None and like_option:
+        options = flags.pairs("--like-option", like_option)
+        template = open_checkpoint(like, None, options, load_rules(rules or ()))
     with ranks.joined(executor) as chosen, terminal.progress_bar() as progress:
         report = ckptreg.convert(
             src,
@@ -60,6 +78,7 @@ def convert(
             src_options=flags.pairs("-r", read_options),
             dst_options=flags.pairs("-w", write_options),
             transforms=changes.transforms() if changes else (),
+            like=template,
             strict=strict,
             dry_run=dry_run,
             overwrite=overwrite,

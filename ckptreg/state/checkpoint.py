@@ -29,6 +29,8 @@ class Envelope:
     """The attributes (`_metadata`) of the model's `OrderedDict`. None if it was a plain dict."""
     integer_keys: bool = False
     """Whether the optimizer's named state is saved by position."""
+    named_by_option: bool = False
+    """Whether it was saved by position, and a reader's option gave the names."""
     lists_param_names: bool = False
     flat_optimizer: bool = False
     step_in_groups: bool = False

@@ -100,7 +100,11 @@ def with_param_names(checkpoint: Checkpoint, names: Sequence[str] | None) -> Che
             "The optimizer has several groups, so a model's keys do not tell its order. "
             "Give param_names as a JSON list, or as a checkpoint with a named optimizer."
         )
-    return evolve(checkpoint, optimizer=optimizer.named(names, checkpoint.model))
+    return evolve(
+        checkpoint,
+        optimizer=optimizer.named(names, checkpoint.model),
+        envelope=evolve(checkpoint.envelope, named_by_option=True),
+    )
 
 
 def tree_from_checkpoint(

@@ -1,0 +1,121 @@
+"""`--like`: bringing a source and a template to the same names, so that one can fill the other."""
+
+from attrs import evolve
+
+from ckptreg.api.conventions import recognise, with_convention
+from ckptreg.architecture.base import Architecture
+from ckptreg.contract import Writer
+from ckptreg.errors import OptionError, some
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.flat import Flat
+from ckptreg.state.optimizer import MASTER, Optimizer
+from ckptreg.state.pruning import pruned
+from ckptreg.transforms.like import formed_like
+from ckptreg.transforms.like.findings import Findings
+
+# Settings that change what the weights compute, and that no shape shows.
+_HEADS = ("num_attention_heads", "num_key_value_heads")
+_POSITIONS = ("rope_theta", "rope_scaling")
+
+
+def like_template(
+    source: Checkpoint, template: Checkpoint, writer: Writer, keep_names: bool
+) -> Checkpoint:
+    findings = Findings()
+    _require_names(source, "source", "-r")
+    _require_names(template, "template", "--like-option")
+    if source.optimizer and not template.optimizer:
+        findings.add("dropped", "The template has no {}.", "optimizer, so the source's is left out")
+        source = pruned(source, optimizer=_masters_alone(source.optimizer))
+
+    computed: set[str] = set()
+    ours, theirs = recognise(source), recognise(template)
+    if ours and theirs and ours[0] is theirs[0]:
+        family, convention = theirs
+        source = _with_settings_of(source, template, family, findings)
+        if ours[1] != convention and ours[1] in family.tables and not keep_names:
+            source = with_convention(source, convention)
+        computed = {name for name in (*source.model, *template.model) if family.find_buffer(name)}
+
+    source, template = _named_alike(source, template, findings)
+    formed = formed_like(source, template, findings, computed, writer.abilities.ties)
+    if formed.origin and template.origin:  # they are read too, so they must not be overwritten
+        files = {**template.origin.files, **formed.origin.files}
+        formed = evolve(formed, origin=evolve(formed.origin, files=files))
+    return formed
+
+
+def _require_names(checkpoint: Checkpoint, role: str, flag: str) -> None:
+    if flats := [name for name, tensor in checkpoint.model.items() if Flat.find(tensor)]:
+        raise OptionError(
+            f"--like pairs parameters by name, and the {role}'s are flat: {some(flats, 3)}. "
+            f"Give {flag} schema=FILE."
+        )
+
+
+def _masters_alone(optimizer: Optimizer) -> Optimizer | None:
+    """They may become the weights. The rest need not be able to follow a change of names."""
+    masters = {} if optimizer.is_positional else optimizer.masters
+    return Optimizer({k: {MASTER: master} for k, master in masters.items()}) if masters else None
+
+
+def _with_settings_of(
+    source: Checkpoint, template: Checkpoint, family: Architecture, findings: Findings
+) -> Checkpoint:
+    """The template's config tells what the source's does not."""
+    ours, theirs = family.config(source), family.config(template)
+    for key in (*_HEADS, *_POSITIONS):
+        if key in ours and key in theirs and ours[key] != theirs[key]:
+            contrast = f"{key} is {ours[key]} in the source and {theirs[key]} in the template"
+            findings.add("mismatch" if key in _HEADS else "warning", "{}.", contrast)
+    lacking = {key: theirs[key] for key in (*_HEADS, "head_dim") if key in theirs.keys() - ours}
+    return evolve(source, config={**lacking, **source.config})
+
+
+def _named_alike(
+    source: Checkpoint, template: Checkpoint, findings: Findings
+) -> tuple[Checkpoint, Checkpoint]:
+    """Both with named optimizers. The template's envelope remembers if it had positions."""
+    ours, theirs = source.optimizer, template.optimizer
+    if theirs and (theirs.is_positional or template.envelope.named_by_option):
+        template = evolve(template, envelope=evolve(template.envelope, integer_keys=True))
+    if theirs and theirs.is_positional:
+        names = _names_by_order(template, ours)
+        alike = ours and ours.is_positional and _sizes(ours) == _sizes(theirs)
+        if names is None and ours and alike and not (ours.masters or theirs.masters):
+            findings.add("info", "Optimizer state is paired {}.", "by position")
+            return source, template
+        if names is None and not (ours or theirs.masters):
+            return source, template  # all of it starts afresh, whosever it is
+        if names is None:
+            raise OptionError(
+                "The template's optimizer has only positions, and its model does not tell whose "
+                "they are. Give --like-option param_names=FILE, a JSON list in their order."
+            )
+        theirs = theirs.named(names, template.model)
+        template = evolve(template, optimizer=theirs)
+        findings.add("info", "The template's optimizer is taken to be in {}.", "its model's order")
+    if ours and theirs and ours.is_positional:
+        if _sizes(ours) != _sizes(theirs):
+            raise OptionError(
+                f"The source's optimizer has only positions, in groups of {_sizes(ours)}, and the "
+                f"template's groups are of {_sizes(theirs)}. Give -r param_names=FILE."
+            )
+        source = evolve(source, optimizer=ours.named(list(map(str, theirs.keys)), source.model))
+        findings.add("info", "The source's optimizer is taken to be in {}.", "the template's order")
+    return source, template
+
+
+def _names_by_order(template: Checkpoint, other: Optimizer | None) -> list[str] | None:
+    """One group is `model.parameters()`. Where there are buffers, `other` tells them apart."""
+    assert template.optimizer
+    sizes = [size for size in _sizes(template.optimizer) if size]
+    untied = (name for name in template.model if name not in template.aliases)
+    floats = [name for name in untied if template.model[name].dtype.kind in ("float", "complex")]
+    known = {template.aliases.get(str(key), key) for key in other.keys} if other else set()
+    candidates = floats, [name for name in floats if name in known]
+    return next((names for names in candidates if [len(names)] == sizes), None)
+
+
+def _sizes(optimizer: Optimizer) -> list[int]:
+    return [len(group["params"]) for group in optimizer.param_groups]

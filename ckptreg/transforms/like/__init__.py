@@ -1,0 +1,70 @@
+"""Giving a checkpoint the form of a template: a checkpoint that the next job saved itself.
+
+The values are the source's and the form is the template's. Both have been read into the canonical
+form, and here they follow one naming convention, so nothing in this package knows a format.
+"""
+
+from collections.abc import Collection, Sequence
+
+from attrs import evolve, field, frozen
+
+from ckptreg.state.box import Box
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.tensor import Marked, Shard, Tensor
+from ckptreg.transforms.like.extra import with_extra_like
+from ckptreg.transforms.like.findings import Findings
+from ckptreg.transforms.like.model import with_dtypes_like, with_names_like
+from ckptreg.transforms.like.optimizer import with_optimizer_like
+
+
+def formed_like(
+    source: Checkpoint,
+    template: Checkpoint,
+    findings: Findings,
+    computed: Collection[str],
+    records_ties: bool,
+) -> Checkpoint:
+    """`computed` are the buffers that a model makes for itself, which either side may lack."""
+    source = with_names_like(source, template, findings, computed, records_ties)
+    source = with_dtypes_like(source, template, findings)
+    source = with_optimizer_like(source, template, findings)
+    findings.refuse_mismatches()
+    source = with_extra_like(source, template, findings)
+
+    optimizer = source.optimizer
+    if optimizer and template.optimizer:
+        forms = template.optimizer.state
+        state = {
+            key: {slot: _placed(v, forms.get(key, {}).get(slot)) for slot, v in slots.items()}
+            for key, slots in optimizer.state.items()
+        }
+        optimizer = evolve(optimizer, state=state)
+    return evolve(
+        source,
+        model={name: _placed(source.model[name], form) for name, form in template.model.items()},
+        optimizer=optimizer,
+        layout=template.layout,
+        envelope=template.envelope,
+        notes=(*source.notes, *findings.notes),
+    )
+
+
+@frozen(repr=False)
+class _Placed(Marked):
+    """Its base, in the shards that another tensor has."""
+
+    places: Sequence[tuple[Box, int]] = field(eq=False)
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        return [Shard(box, self.base.region(box), rank) for box, rank in self.places]
+
+
+def _placed(value: Tensor, form: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        return value
+    shards = form.shards if isinstance(form, Tensor) else [Shard(Box.whole(value.shape), value)]
+    places = [(shard.box, shard.rank) for shard in shards]
+    if places == [(shard.box, shard.rank) for shard in value.shards]:
+        return value
+    return _Placed(value.dtype, value.shape, value, places)

@@ -1,0 +1,83 @@
+"""All but the model and its optimizer: a template's keys, with the source's values where it can."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import evolve
+
+from ckptreg.state import trees
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.pruning import pruned
+from ckptreg.state.tensor import Tensor
+from ckptreg.transforms.like.findings import Findings
+
+
+def with_extra_like(source: Checkpoint, template: Checkpoint, findings: Findings) -> Checkpoint:
+    # What is shared by the ranks of one job may be each rank's own in another.
+    ranks = [trees.merged(source.extra, state) for state in source.rank_state or [{}]]
+    whole = trees.merged(template.extra, template.rank_state[0] if template.rank_state else {})
+    if len(ranks) != len(template.rank_state):
+        for key in source.rank_state[0] if len(ranks) > 1 else ():
+            if key in whole:
+                findings.add("warning", "Of each rank's own {}, only rank 0's is kept.", key)
+        ranks = ranks[:1] * max(1, len(template.rank_state))
+    _note_unused(ranks[0], whole, findings)
+    _note_unused(source.module_state, template.module_state, findings)
+
+    optimizer = source.optimizer
+    if optimizer and template.optimizer:
+        _note_unused(optimizer.extra, template.optimizer.extra, findings)
+        extra = _filled(template.optimizer.extra, optimizer.extra, findings)
+        optimizer = evolve(optimizer, extra=extra)
+    for name in template.side_files:
+        if name not in source.side_files:
+            findings.add("info", "Files from the template: {}.", name)
+    return pruned(
+        source,
+        optimizer=optimizer,
+        extra=_filled(template.extra, ranks[0], findings),
+        module_state=_filled(template.module_state, source.module_state, findings),
+        rank_state=[
+            _filled(*pair, findings) for pair in zip(template.rank_state, ranks, strict=False)
+        ],
+        side_files={**template.side_files, **source.side_files},
+    )
+
+
+def _filled(
+    form: Mapping[Any, Any], values: Mapping[Any, Any], findings: Findings, path: trees.Path = ()
+) -> dict[Any, Any]:
+    filled = dict(form)
+    for key, wanted in form.items():
+        if key in values and _are_tables(values[key], wanted):
+            filled[key] = _filled(wanted, values[key], findings, (*path, key))
+        elif key in values and _can_stand_for(values[key], wanted):
+            filled[key] = values[key]
+        else:
+            sentence = "The source has no such {}: the template's values are kept."
+            findings.add("warning", sentence, trees.dotted((*path, key)))
+    return trees.like(form, filled)
+
+
+def _note_unused(
+    values: Mapping[Any, Any], form: Mapping[Any, Any], findings: Findings, path: trees.Path = ()
+) -> None:
+    for key, value in values.items():
+        if key in form and _are_tables(value, form[key]):
+            _note_unused(value, form[key], findings, (*path, key))
+        elif key not in form or not _can_stand_for(value, form[key]):
+            findings.add("dropped", "The template has no place for {}.", trees.dotted((*path, key)))
+
+
+def _are_tables(value: Any, form: Any) -> bool:
+    """Names are a structure to follow. Other keys, such as a schedule's milestones, are data."""
+    named = isinstance(form, dict) and bool(form) and all(isinstance(key, str) for key in form)
+    return named and isinstance(value, dict)
+
+
+def _can_stand_for(value: Any, form: Any) -> bool:
+    if isinstance(value, Tensor) and isinstance(form, Tensor):
+        return value.shape == form.shape
+    kinds: list[Any] = [dict, list | tuple, int | float]
+    alike = any(isinstance(value, kind) and isinstance(form, kind) for kind in kinds)
+    return alike or type(value) is type(form) or value is None or form is None

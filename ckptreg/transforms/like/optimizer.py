@@ -1,0 +1,119 @@
+"""The optimizer, with a template's parameters, groups, order and slots."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from attrs import evolve
+
+from ckptreg.state import trees
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.optimizer import MASTER, Key, Optimizer
+from ckptreg.state.tensor import Tensor
+from ckptreg.transforms.like.findings import Findings
+from ckptreg.transforms.like.model import misfit
+
+# An optimizer that has taken no step behaves as if these were zero.
+_STARTS_AT_ZERO = ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+# These choose an implementation, which is the new job's affair. No value depends on them.
+_THE_JOBS_OWN = ("params", "foreach", "fused", "capturable", "differentiable")
+
+
+def with_optimizer_like(source: Checkpoint, template: Checkpoint, findings: Findings) -> Checkpoint:
+    ours, form = source.optimizer or Optimizer(), template.optimizer
+    if form is None:
+        return evolve(source, optimizer=None)
+    state: dict[Key, Mapping[str, Any]] = {}
+    for key in form.keys:
+        if key in template.model and key not in source.model:
+            continue  # the model's own mismatch says it all
+        slots, forms = ours.state.get(key, {}), form.state.get(key, {})
+        if (made := _slots(key, slots, forms, findings)) or key in form.state:
+            state[key] = made
+    for key, slots in ours.state.items():
+        if slots and key not in state:
+            findings.add("dropped", "The template does not train {}: their state is left out.", key)
+
+    homes = {key: group for group in ours.param_groups for key in group["params"]}
+    groups = [
+        _group(index, group, [homes[key] for key in group["params"] if key in homes], findings)
+        for index, group in enumerate(form.param_groups)
+    ]
+    return evolve(source, optimizer=Optimizer(state, groups, ours.extra))
+
+
+def _slots(
+    key: Key, slots: Mapping[str, Any], forms: Mapping[str, Any], findings: Findings
+) -> dict[str, Any]:
+    if forms.keys() <= {MASTER}:  # it was saved before its first step, and shows no slots
+        forms = {**slots, **forms}
+    is_fresh, made = slots.keys() <= {MASTER}, {}
+    for slot, form in forms.items():
+        if slot in slots:
+            made[slot] = _in_form(slots[slot], form, f"{key}/{slot}", findings)
+        elif is_fresh and slot in _STARTS_AT_ZERO:
+            made[slot] = Tensor.zeros(form.dtype, form.shape) if isinstance(form, Tensor) else 0
+            findings.add("info", "The source has no optimizer state for {}: it starts at 0.", key)
+        else:
+            findings.add("mismatch", "The source's optimizer has no {}.", slot)
+    for slot in slots:
+        if slot not in forms:
+            findings.add("dropped", "The template's optimizer has no slot {}.", slot)
+    return made
+
+
+def _in_form(value: Any, form: Any, label: str, findings: Findings) -> Any:
+    """One trainer keeps as a number what another keeps as a tensor."""
+    if _is_number(value) and _is_number(form):
+        return _number_like(value, form)
+    if isinstance(value, Tensor) and isinstance(form, Tensor):
+        if problem := misfit(value, form):
+            findings.add("mismatch", "Shapes or dtypes differ: {}.", f"{label} {problem}")
+            return value
+        if form.dtype != value.dtype and form.dtype.itemsize <= value.dtype.itemsize:
+            findings.add("info", f"Narrowed from {value.dtype} to {form.dtype}: {{}}.", label)
+        return value.cast(form.dtype, label)
+    if isinstance(value, list | tuple) and type(form) in (list, tuple):
+        return type(form)(value)
+    return value
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.shape in ((), (1,)) and value.dtype.kind in ("float", "int")
+    return type(value) in (int, float)
+
+
+def _number_like(value: Any, form: Any) -> Any:
+    import numpy as np
+
+    if not isinstance(form, Tensor):
+        number = value.item() if isinstance(value, Tensor) else value
+        return int(number) if type(form) is int and number % 1 == 0 else number
+    if isinstance(value, Tensor):
+        if (value.dtype, value.shape) == (form.dtype, form.shape):
+            return value
+        value = value.item()
+    dtype = form.dtype.name if hasattr(np, form.dtype.name) else "float32"
+    return Tensor.from_bytes(np.array(value, dtype).tobytes(), dtype, form.shape).cast(form.dtype)
+
+
+def _group(
+    index: int, form: Mapping[str, Any], homes: Sequence[Mapping[str, Any]], findings: Findings
+) -> dict[str, Any]:
+    """The template's group, with the settings that its members had in their `homes`."""
+    homes, group = list({id(home): home for home in homes}.values()), dict(form)
+    for key in (key for key in form if key not in _THE_JOBS_OWN and homes):
+        values = [home[key] for home in homes if key in home]
+        if not values:
+            findings.add("info", "Hyperparameters from the template: {}.", key)
+        elif not all(trees.same(values[0], value) for value in values):
+            sentence = "The template's value is used where its group joins the source's: {}."
+            findings.add("warning", sentence, f"{key} of group {index}")
+        else:
+            group[key] = _in_form(values[0], form[key], key, findings)
+            if not trees.same(group[key], form[key]):
+                sentence = "Hyperparameters from the source, which replace the template's: {}."
+                findings.add("info", sentence, f"{key}={trees.brief(group[key])} in group {index}")
+    for key in (key for home in homes for key in home if key not in {*form, *_THE_JOBS_OWN}):
+        findings.add("dropped", "The template's optimizer has no setting {}.", key)
+    return group
