@@ -63,10 +63,7 @@ class Architecture:
         config, table = self.config(checkpoint), self.tables[convention]
         rows = dict.fromkeys(row for row, _ in filter(None, map(table.find, checkpoint.model)))
         rules = [Rule(as_glob(row.name), self._placements(row, config)) for row in rows]
-        buffers = dict.fromkeys(
-            found[0] for found in map(self.find_buffer, checkpoint.model) if found
-        )
-        return [*rules, *(Rule(as_glob(name), self._replicated) for name in buffers)]
+        return [*rules, *(Rule(as_glob(name), self._replicated) for name in self.buffers)]
 
     @cached_property
     def tables(self) -> Mapping[str, Table]:

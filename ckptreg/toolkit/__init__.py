@@ -1,8 +1,12 @@
 """All that a plugin may import. docs/toolkit.md describes each name."""
 
+from ckptreg.api.conventions import config_file
 from ckptreg.api.layouts import architecture_rules
 from ckptreg.api.rules import load_rules
 from ckptreg.architecture import Architecture
+from ckptreg.architecture.config import Config, side_json
+from ckptreg.architecture.operations import Fuse, Operation, Pad, Rotary
+from ckptreg.architecture.tables import Row, Weight
 from ckptreg.containers.dcp import DCP_FILES, DcpContents, load_dcp, plan_dcp
 from ckptreg.containers.faults import parsing
 from ckptreg.containers.safetensors import (
@@ -82,6 +86,7 @@ from ckptreg.toolkit.saved_tree import (
 )
 from ckptreg.toolkit.settings import settings_of
 from ckptreg.toolkit.side_files import with_side_files
+from ckptreg.transforms.tied_head import with_tied_head
 
 __all__ = [
     "DCP_FILES",
@@ -95,6 +100,7 @@ __all__ = [
     "Checksum",
     "Comparison",
     "Confidence",
+    "Config",
     "Cut",
     "DType",
     "DamagedError",
@@ -103,6 +109,7 @@ __all__ = [
     "Flat",
     "FlatUnit",
     "Foreign",
+    "Fuse",
     "Global",
     "Layout",
     "Location",
@@ -110,13 +117,17 @@ __all__ = [
     "Memory",
     "NotFoundError",
     "Note",
+    "Operation",
     "Optimizer",
     "OptionError",
+    "Pad",
     "Parameter",
     "Plan",
     "PlannedFile",
     "RankFiles",
     "Reader",
+    "Rotary",
+    "Row",
     "Rule",
     "Schema",
     "Segment",
@@ -129,6 +140,7 @@ __all__ = [
     "TreeReadOptions",
     "TreeWriteOptions",
     "UnsupportedError",
+    "Weight",
     "Writer",
     "ZipArchive",
     "architecture_rules",
@@ -136,6 +148,7 @@ __all__ = [
     "by_key",
     "checkpoint_from_tree",
     "chunk",
+    "config_file",
     "cut_optimizer",
     "distributed",
     "dump_tree",
@@ -172,6 +185,7 @@ __all__ = [
     "separate_rank_state",
     "settings_of",
     "shared_step",
+    "side_json",
     "some",
     "step_count",
     "step_tensor",
@@ -184,4 +198,5 @@ __all__ = [
     "with_rank_state",
     "with_schema",
     "with_side_files",
+    "with_tied_head",
 ]

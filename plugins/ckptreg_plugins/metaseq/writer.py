@@ -28,6 +28,7 @@ class MetaseqWriter(kit.Writer):
         ties=True,
         flat=True,
         axes=frozenset({"dp", "tp"}),
+        conventions=("metaseq", "metaseq-unfused"),
     )
 
     def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:

@@ -1,34 +1,37 @@
 """`opt`: the OPT family, under metaseq's names and Hugging Face's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Checkpoint, Rule
-from ckptreg_plugins.opt import config, splits
-
-_METASEQ_ONLY = (
-    "decoder.version",
-    "decoder.layer_norm.weight",
-    "decoder.output_projection.weight",
-    "decoder.project_in_dim.weight",
-    "decoder.layers.0.self_attn.qkv_proj.weight",
-)
+from ckptreg.toolkit import Checkpoint, Config, Note, Rule
+from ckptreg_plugins.opt import tables
+from ckptreg_plugins.opt.config import generate, read
 
 
 class Opt(kit.Architecture):
     name = "opt"
+    model_types = ("opt",)
+    weights = tables.WEIGHTS
+    conventions = tables.CONVENTIONS
+    buffers = ("decoder.version",)
 
     def convention(self, checkpoint: Checkpoint) -> str | None:
-        model = checkpoint.model
-        prefix = "model." if "model.decoder.embed_tokens.weight" in model else ""
-        marks = ("decoder.embed_tokens.weight", "decoder.layers.0.fc1.weight")
         # BART's and Whisper's decoders have the same names, and cross-attention besides.
-        if not all(prefix + mark in model for mark in marks) or any("encoder" in k for k in model):
+        if any("encoder" in name for name in checkpoint.model):
             return None
-        return "metaseq" if any(name in model for name in _METASEQ_ONLY) else "hf"
+        return super().convention(checkpoint)
+
+    def settings(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
+        return read(checkpoint)
 
     def split_rules(self, checkpoint: Checkpoint, convention: str) -> Sequence[Rule]:
-        return splits.rules(config.attention_heads(checkpoint))
+        return [*super().split_rules(checkpoint, convention), *tables.METASEQ_ONLY_RULES]
+
+    def config_file(
+        self, name: str, checkpoint: Checkpoint, config: Config
+    ) -> tuple[Mapping[str, Any], list[Note]] | None:
+        return generate(checkpoint, config) if name == "config.json" else None
 
 
 @kit.hookimpl

@@ -1,0 +1,61 @@
+"""`llama` and `mixtral`: the Llama family, and the mixture of experts that is built on it."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from ckptreg import toolkit as kit
+from ckptreg.toolkit import Checkpoint, Config, Note
+from ckptreg_plugins.llama import hf_config, mixtral_tables, params, tables
+from ckptreg_plugins.llama.tables import HEADS, KV_HEADS
+
+
+class Llama(kit.Architecture):
+    name = "llama"
+    model_types: ClassVar[tuple[str, ...]] = ("llama", "mistral", "qwen2")
+    weights = tables.WEIGHTS
+    conventions = tables.CONVENTIONS
+    buffers = tables.BUFFERS
+
+    def settings(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
+        return params.read(checkpoint)
+
+    def config(self, checkpoint: Checkpoint) -> Config:
+        config = super().config(checkpoint)
+        if HEADS in config and KV_HEADS not in config:
+            # Their ratio is that of the rows, on one rank as in the whole.
+            queries, keys = (self._rows(checkpoint, module) for module in (tables.Q, tables.K))
+            if queries and keys:
+                config[KV_HEADS] = max(1, config.count(HEADS) * keys // queries)
+        return config
+
+    def config_file(
+        self, name: str, checkpoint: Checkpoint, config: Config
+    ) -> tuple[Mapping[str, Any], list[Note]] | None:
+        make = {"config.json": hf_config.generate, params.NAME: params.generate}.get(name)
+        return make(checkpoint, config) if make else None
+
+    def _rows(self, checkpoint: Checkpoint, module: str) -> int | None:
+        rows = (table.by_weight[f"{module}.weight"] for table in self.tables.values())
+        names = (row.name.format(layer=0) for row in rows if len(row.weights) == 1)
+        found = (checkpoint.model[name] for name in names if name in checkpoint.model)
+        return next((tensor.shape[0] for tensor in found if tensor.ndim), None)
+
+
+class Mixtral(Llama):
+    name = "mixtral"
+    model_types = ("mixtral",)
+    weights = mixtral_tables.WEIGHTS
+    conventions = mixtral_tables.CONVENTIONS
+    counts: ClassVar[Mapping[str, str]] = {**Llama.counts, "expert": mixtral_tables.EXPERTS}
+
+    def convention(self, checkpoint: Checkpoint) -> str | None:
+        convention = super().convention(checkpoint)
+        found = map(self.tables[convention].find, checkpoint.model) if convention else ()
+        # Without a router or an expert, the names are all Llama's as well.
+        own = (row for row, _ in filter(None, found) if "_moe." in row.weights[0])
+        return convention if any(own) else None
+
+
+@kit.hookimpl
+def ckptreg_architectures() -> list[kit.Architecture]:
+    return [Llama(), Mixtral()]
