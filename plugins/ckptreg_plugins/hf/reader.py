@@ -1,0 +1,63 @@
+"""Reading the weights, and restoring the ties that the files leave out."""
+
+from typing import Any
+
+from attrs import evolve
+
+from ckptreg import toolkit as kit
+from ckptreg.toolkit import Checkpoint, Confidence, Location, Match, Note
+from ckptreg_plugins.hf import files
+from ckptreg_plugins.hf.files import CONFIG, FORMAT
+
+# A trainer's own checkpoint in the same folder has more in it, so the user must choose.
+_TRAINING_STATE = r"pytorch_model_fsdp.*|global_step\d+|\.metadata"
+
+
+class HfReader(kit.Reader):
+    """A folder that Hugging Face's from_pretrained loads."""
+
+    name = FORMAT
+
+    def detect(self, location: Location) -> Match | None:
+        folder = files.model_folder(location)
+        entry = files.weights_entry(location, folder)
+        configs = folder.children(r"config\.json")
+        if not entry or not configs or "model_type" not in configs[0].read_text():
+            return None
+        if _holds_training_state(folder):
+            return None
+        shared = folder is location and folder.children(_TRAINING_STATE)
+        confidence = Confidence.FORMAT if shared else Confidence.DIALECT
+        return Match(confidence, f"it has {CONFIG} and {entry.name}")
+
+    def read(self, location: Location, options: Any) -> Checkpoint:
+        folder = files.model_folder(location)
+        if not (entry := files.weights_entry(location, folder)):
+            raise kit.NotFoundError(
+                f"There is no model.safetensors or pytorch_model.bin at {location}."
+            )
+        tensors, metadata = files.load_weights(entry)
+        if "ckptreg" in metadata:
+            raise kit.UnsupportedError(f"{entry} holds training state. Read it --from safetensors.")
+        # safetensors' own `save_model` records each name that it leaves out in this way.
+        ties = {alias: name for alias, name in metadata.items() if name in tensors}
+        tensors |= {alias: tensors[name] for alias, name in ties.items() if alias not in tensors}
+        checkpoint = kit.checkpoint_from_tree(tensors, kit.TreeReadOptions(model_key=""))
+        notes = []
+        if others := [key for key in metadata if key != "format" and key not in ties]:
+            message = f"The safetensors metadata is not carried over: {kit.some(others)}."
+            notes.append(Note("dropped", message))
+        model = checkpoint.model
+        aliases = {alias: name for alias, name in ties.items() if {alias, name} <= model.keys()}
+        checkpoint = evolve(checkpoint, aliases={**checkpoint.aliases, **aliases}, notes=notes)
+        checkpoint = kit.with_side_files(checkpoint, folder)
+        if folder.children(r"adapter_model\..*"):
+            message = f"{folder} also holds a LoRA adapter, which is not applied to these weights."
+            checkpoint = evolve(checkpoint, notes=(*checkpoint.notes, Note("warning", message)))
+        return kit.with_tied_head(checkpoint)
+
+
+def _holds_training_state(folder: Location) -> bool:
+    """Whether the `safetensors` format wrote it, and the config only travelled along."""
+    firsts = folder.children(r"model(-0*1-of-\d+)?\.safetensors")
+    return any("ckptreg" in kit.load_safetensors(file.open())[1] for file in firsts)
