@@ -6,6 +6,7 @@ from ckptreg.contract import Match, Reader
 from ckptreg.errors import CkptregError, NotFoundError, OptionError, PluginError, some
 from ckptreg.registry import Offer, registry
 from ckptreg.state.notes import Note
+from ckptreg.storage.client import OutageError
 from ckptreg.storage.location import Location
 
 _FOLDERS_SEARCHED = 200
@@ -35,6 +36,8 @@ def _ask_readers(
                 # A location of its own: what a reader only glances at is not part of the source.
                 if match := offer.item.detect(Location(location.path, location.store)):
                     matches.append((offer, Match(match.confidence, match.reason)))
+        except OutageError:  # to go on might choose a lesser reader, after a long wait for each
+            raise
         except CkptregError as error:
             failures.append(error)
     return matches, failures

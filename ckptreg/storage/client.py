@@ -40,6 +40,10 @@ class DeniedError(StorageError):
     """The store refused the credentials, or the request."""
 
 
+class OutageError(StorageError):
+    """The store failed for longer than the retries last."""
+
+
 @frozen
 class Client(ABC):
     """Paths are URLs without credentials. A client is plain data, and connects when it is used."""
@@ -129,7 +133,7 @@ class Client(ABC):
                     f"{cannot}: access is denied ({cause}). Check the credentials and their rights."
                 )
             case "transient":
-                return StorageError(f"{cannot}: {cause}. Gave up after {ATTEMPTS} attempts.")
+                return OutageError(f"{cannot}: {cause}. Gave up after {ATTEMPTS} attempts.")
         return StorageError(f"{cannot}: {cause}.")
 
 

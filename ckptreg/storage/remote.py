@@ -9,6 +9,7 @@ import posixpath
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import Any, Generic, Literal, TypeVar
 
@@ -146,11 +147,12 @@ class RemoteStore(Store):
     def _look_up(self, path: str) -> Entry | None:
         parent, name = split_parent(path)
         if name and parent in self._entries:
-            if self._entry(parent) != FOLDER:
-                if not parent.endswith("://"):
+            with suppress(DeniedError):  # the file may be open to one to whom its folder is not
+                is_folder = self._entry(parent) == FOLDER
+                if is_folder and self.client.lists_everything:
+                    return self._folder(parent).get(name)
+                if not is_folder and not parent.endswith("://"):
                     return None
-            elif self.client.lists_everything:
-                return self._folder(parent).get(name)
         try:
             entry = self.client.stat(path)
         except DeniedError:
@@ -187,7 +189,7 @@ class RemoteFile(Source):
         groups: list[list[int]] = []
         for offset in sorted(set(offsets)):
             self.require(offset, size)
-            if not groups or offset - groups[-1][0] > _LONGEST_MERGE:
+            if not groups or offset > min(groups[-1][-1] + _PAGE, groups[-1][0] + _LONGEST_MERGE):
                 groups.append([])
             groups[-1].append(offset)
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptreg.engine.destinations.parts import Parts, PartSizes
+from ckptreg.engine.destinations.cuts import PartSizes
+from ckptreg.engine.destinations.parts import Parts
 from ckptreg.engine.worker import Worker
 from ckptreg.plan import Checksum, PlannedFile
 from ckptreg.state.source import Memory

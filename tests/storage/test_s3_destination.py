@@ -261,6 +261,13 @@ def test_credentials_in_urls_reach_no_report_and_no_object(bucket, proxy, cli, m
     assert not [secret for secret in (KEY, SECRET) if secret.encode() in everything]
 
 
-def test_a_dry_run_writes_nothing(large, bucket, proxy):
-    ckptreg.convert(large, bucket.url("out"), dst_fmt="dcp", dry_run=True)
-    assert proxy.requests == proxy.seen("head", "list")
+def test_a_dry_run_writes_nothing_and_knows_what_is_read_again(large, bucket, proxy):
+    source, url = bucket.upload(large, "in.pt"), bucket.url("out")
+    options = {"dst_fmt": "dcp", "layout": "tp=2", "rules": {"w*": {"tp": 1}, "big": {"tp": 0}}}
+    estimate = ckptreg.convert(source, url, dry_run=True, **options).estimate
+    assert proxy.requests == proxy.seen("head", "list", "get")
+    proxy.requests.clear()
+    ckptreg.convert(source, url, **options)
+    received = sum(request.received for request in proxy.seen("get"))
+    assert estimate.read_bytes == pytest.approx(received, rel=0.05)
+    assert estimate.write_bytes == sum(request.sent for request in proxy.seen("part"))

@@ -131,6 +131,14 @@ def test_lasting_faults_fail_at_once_and_show_no_credentials(url, message, bucke
     assert not [secret for secret in (KEY, SECRET, "WRONGKEY", "wrong/secret") if secret in shown]
 
 
+def test_an_outage_in_detection_is_not_met_again_by_each_reader(bucket, proxy, tmp_path):
+    url = upload_state(bucket, tmp_path, {"weight": arange(8)})
+    proxy.fault = lambda request: 503 if request.operation == "get" else None
+    with pytest.raises(StorageError, match="Gave up"):
+        ckptreg.read(url)
+    assert len(proxy.seen("get")) == client.ATTEMPTS
+
+
 def test_a_mistyped_command_does_not_echo_credentials(cli):
     result = cli("inspect", "a", f"s3://{KEY}:{SECRET}@bucket/run", "--json")
     assert result.code == 2

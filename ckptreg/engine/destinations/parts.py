@@ -13,16 +13,17 @@ from typing import Any, NamedTuple, Protocol
 from attrs import frozen
 
 from ckptreg.engine.destination import Rounds
+from ckptreg.engine.destinations.cuts import PartSizes, cuts_of
 from ckptreg.engine.destinations.streams import Piece, Span, Stream, Sum, Term
+from ckptreg.engine.estimate import bytes_read_alone, estimate_of_steps
+from ckptreg.engine.settings import Settings
 from ckptreg.engine.worker import Step, Worker
 from ckptreg.errors import PluginError
-from ckptreg.plan import Checksum, PlannedFile, size_of
+from ckptreg.plan import Checksum, Estimate, Plan, PlannedFile, size_of
 from ckptreg.state.tensor import Tensor
 from ckptreg.storage.client import Blocks
 
 _BLOCKS_HELD = 4  # half of a worker's share of the memory budget
-_CLOSE_BEHIND = 64 << 10  # how far past its data a one-record archive repeats the checksum
-_LONGEST_WHOLE_ROW = 1 << 20
 
 
 class Target(Protocol):
@@ -30,18 +31,6 @@ class Target(Protocol):
 
     def send(self, number: int, blocks: Callable[[], Blocks], nbytes: int) -> str:
         """Send a part, and give its receipt. `blocks` makes its bytes anew for each try."""
-
-
-@frozen
-class PartSizes:
-    least: int
-    """Of each part but a file's last."""
-    usual: int
-    most_parts: int
-
-    def for_file(self, size: int) -> int:
-        """The least part that keeps a file's parts few enough."""
-        return max(self.least, -(-size // self.most_parts))
 
 
 @frozen
@@ -96,7 +85,7 @@ class Parts:
         self._pieces: dict[_Part, list[bytes | Span | tuple[Checksum, int]]] = {}
         for file in files:
             offsets = list(accumulate(map(size_of, file.segments), initial=0))
-            cuts = _cuts(file, offsets, sizes, self._hold) if sizes else [0, offsets[-1]]
+            cuts = cuts_of(file, offsets, sizes, self._hold) if sizes else [0, offsets[-1]]
             self._lay_out(file, offsets, cuts)
         self.receipts: dict[str, dict[int, str]] = {file.name: {} for file in files}
         """What the store gave for each file's parts, by their numbers from 1."""
@@ -168,53 +157,21 @@ class Parts:
         return pieces, needs
 
 
-def _cuts(file: PlannedFile, offsets: list[int], sizes: PartSizes, hold: int) -> list[int]:
-    """Where parts begin and end. Any cuts would give the right bytes: these save reading."""
-    size = offsets[-1]
-    least = sizes.for_file(size)
-    knots, loose = _knots(file, offsets, hold)
-    cuts = [0]
-    while True:
-        start = cuts[-1]
-        next_loose = loose[at] if (at := bisect_left(loose, start)) < len(loose) else size
-        cut = max(start + least, min(start + sizes.usual, next_loose))
-        if (at := bisect_left(knots, (cut, 0)) - 1) >= 0:
-            cut = max(cut, min(knots[at][1], cut + 2 * hold))
-        if cut >= size or (cut := _rounded_up(file, offsets, cut)) >= size:
-            return [*cuts, size]
-        cuts.append(cut)
-
-
-def _knots(
-    file: PlannedFile, offsets: list[int], hold: int
-) -> tuple[list[tuple[int, int]], list[int]]:
-    """The ranges that hold a checksum with its data, and the offsets of all other checksums."""
-    ranges = dict(zip(map(id, reversed(file.segments)), [*pairwise(offsets)][::-1], strict=True))
-    knots: list[tuple[int, int]] = []
-    loose = []
-    for segment, offset in zip(file.segments, offsets, strict=False):
-        if not isinstance(segment, Checksum):
-            continue
-        data = [ranges.get(id(part)) for part in segment.parts if isinstance(part, Tensor)]
-        ends = [end for found in data if found for end in found]
-        start, stop = min([offset, *ends]), max([offset + 4, *ends])
-        if None in data or stop - start > hold or offset > max(ends, default=0) + _CLOSE_BEHIND:
-            loose.append(offset)
-            continue
-        while knots and start < knots[-1][1]:
-            earlier = knots.pop()
-            start, stop = min(start, earlier[0]), max(stop, earlier[1])
-        knots.append((start, stop))
-    return knots, loose
-
-
-def _rounded_up(file: PlannedFile, offsets: list[int], cut: int) -> int:
-    """The next offset that splits no checksum, no element and, if rows are short, no row."""
-    index = bisect_right(offsets, cut) - 1
-    segment, unit = file.segments[index], 1
-    if isinstance(segment, Checksum):
-        unit = 4
-    elif isinstance(segment, Tensor):
-        row = segment.nbytes // segment.shape[0] if segment.shape else segment.nbytes
-        unit = row if row <= _LONGEST_WHOLE_ROW else segment.dtype.itemsize
-    return cut + (offsets[index] - cut) % unit
+def estimate_in_parts(plan: Plan, settings: Settings, sizes: PartSizes | None) -> Estimate:
+    files = [file for file in plan.files if isinstance(file, PlannedFile)]
+    nowhere: Any = dict.fromkeys(file.name for file in files)
+    rounds = Parts(files, sizes, settings.block_bytes).rounds(nowhere)
+    steps = list(next(rounds))
+    made_up = [
+        ("", [(p.key, 0) for p in step.stream.pieces if isinstance(p, Span)])
+        if isinstance(step, Send)
+        else 0
+        for step in steps
+    ]
+    steps += rounds.send(made_up)
+    tensors = [s for file in files for s in file.segments if isinstance(s, Tensor)]
+    read = {id(tensor): bytes_read_alone(tensor) for tensor in tensors}
+    twice = [step for step in steps if isinstance(step, Span)]
+    copied = sum(read[id(tensor)] for tensor in tensors)
+    copied += sum(read[id(span.tensor)] * span.nbytes // span.tensor.nbytes for span in twice)
+    return estimate_of_steps(plan, settings, steps, copied)

@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from ckptreg.engine.destination import Destination, Leftover, Order, Rounds
-from ckptreg.engine.destinations.parts import Parts, PartSizes, Target
+from ckptreg.engine.destinations.cuts import PartSizes
+from ckptreg.engine.destinations.parts import Parts, Target, estimate_in_parts
 from ckptreg.engine.destinations.remote_guards import old_files
 from ckptreg.engine.destinations.remote_workspace import RemoteWorkspace, State
 from ckptreg.errors import CkptregError
-from ckptreg.plan import CallbackFile, PlannedFile
+from ckptreg.plan import CallbackFile, Estimate, PlannedFile
 from ckptreg.storage.client import Blocks, Client
 from ckptreg.storage.local import explained
 from ckptreg.storage.location import Location
@@ -95,6 +96,9 @@ class RemoteDestination(Destination):
 
     def check(self) -> None:
         self._old()
+
+    def estimate(self) -> Estimate:
+        return estimate_in_parts(self.order.plan, self.order.settings, self.part_sizes)
 
     def _old(self) -> list[str]:
         state = self._work.load()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ckptreg.engine.destination import Order
-from ckptreg.engine.destinations.parts import PartSizes
+from ckptreg.engine.destinations.cuts import PartSizes
 from ckptreg.engine.destinations.remote import RemoteDestination
 from ckptreg.errors import DestinationError
 from ckptreg.sizes import format_size
