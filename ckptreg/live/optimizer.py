@@ -1,6 +1,7 @@
 """Between a running optimizer, whose keys are parameters, and a checkpoint's, keyed by name."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -48,8 +49,11 @@ class LiveOptimizer:
             for position, parameter in zip(group["params"], parameters, strict=True):
                 for slot, value in saved["state"].get(position, {}).items():
                     follows = _follows(slot, value, parameter.shape)
-                    for member in self._members(parameter):
-                        share = from_holding(member.hold(value)) if follows else value
+                    for member in (members := self._members(parameter)):
+                        if follows:
+                            share = from_holding(member.hold(value))
+                        else:  # one `step` tensor under several names would count for each
+                            share = deepcopy(value) if len(members) > 1 else value
                         state.setdefault(member.names[0], {})[slot] = share
         return {**saved, "state": state, "param_groups": groups}
 
