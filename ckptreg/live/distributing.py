@@ -19,6 +19,7 @@ from ckptreg.live.fill import read_whole, run_fills
 from ckptreg.live.findings import Findings
 from ckptreg.live.model import LiveModel
 from ckptreg.state.box import Box, Shape, chunk, row_major_strides
+from ckptreg.state.checkpoint import identical_views
 from ckptreg.state.holding import Holding, is_dtensor
 from ckptreg.state.tensor import Tensor
 from ckptreg.state.torch_bridge import torch_dtype
@@ -43,7 +44,7 @@ def distributed_state_dict(
         raise OptionError("Initialise torch.distributed, and give a mesh or a group, not both.")
     groups = [group] if mesh is None else [mesh.get_group(dim) for dim in range(mesh.ndim)]
     place = _OnGroup(group, offload) if mesh is None else _OnMesh(mesh, offload)
-    findings, state = Findings(), {}
+    findings, state = Findings(), dict[str, Any]()
     with ExitStack() as sessions:
         # An error spreads along one dim of the mesh after another, and so reaches every rank.
         for ranks in (teams := [job.ranks_of(each) for each in groups]):
@@ -56,20 +57,15 @@ def distributed_state_dict(
         if wanted:
             saved = wanted.select(saved, findings)
         findings.settle(job.name_of(checkpoint), strict=False)
+        first_names = identical_views({k: v for k, v in saved.items() if isinstance(v, Tensor)})
         for name, tensor in saved.items():
-            if not isinstance(tensor, Tensor):
-                state[name] = read_whole(tensor)
-                continue
-            dtype = torch_dtype(tensor.dtype)
-            is_parameter = name in wanted.parameters if wanted else dtype.is_floating_point
-            if wanted and mesh is not None and is_dtensor(wanted.parameters.get(name)):
-                like = wanted.parameters[name].detach()
-                state[name] = torch.empty_like(like, dtype=dtype, device=place.device)
-            elif is_parameter and tensor.ndim and tensor.numel:
-                state[name] = place.empty(tensor.shape, dtype)
+            if name in first_names:
+                state[name] = state[first_names[name]]
+            elif isinstance(tensor, Tensor):
+                state[name] = _empty(name, tensor, wanted, place)
+                findings.fill(name, tensor, Holding.of(state[name]))
             else:
-                state[name] = torch.empty(tensor.shape, dtype=dtype, device=place.device)
-            findings.fill(name, tensor, Holding.of(state[name]))
+                state[name] = read_whole(tensor)
         run_fills(findings.fills, settings)
     job.warn(findings.warnings)
     return state
@@ -156,3 +152,16 @@ class _OnGroup:
         return ShardedTensor._init_from_local_shards_and_global_metadata(
             local, whole, process_group=self._group
         )
+
+
+def _empty(
+    name: str, saved: Tensor, reference: _Reference | None, place: _OnMesh | _OnGroup
+) -> torch.Tensor:
+    dtype = torch_dtype(saved.dtype)
+    is_parameter = name in reference.parameters if reference else dtype.is_floating_point
+    if reference and isinstance(place, _OnMesh) and is_dtensor(reference.parameters.get(name)):
+        like = reference.parameters[name].detach()
+        return torch.empty_like(like, dtype=dtype, device=place.device)
+    if is_parameter and saved.ndim and saved.numel:
+        return place.empty(saved.shape, dtype)
+    return torch.empty(saved.shape, dtype=dtype, device=place.device)

@@ -26,6 +26,9 @@ T = TypeVar("T")
 
 # The pause between rounds doubles while nothing is sent. A message waits for the longest at most.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
+_STOPPED = "Lost contact with the other ranks."
+
+_Mailbox = SimpleQueue[bytes | StorageError]
 
 
 class _Request(NamedTuple):
@@ -37,7 +40,7 @@ class _Request(NamedTuple):
 
 class _Reply(NamedTuple):
     ticket: int
-    data: bytes
+    data: bytes | StorageError
 
 
 class Exchange:
@@ -53,9 +56,8 @@ class Exchange:
         self._posted = threading.Event()
         self._requests: deque[tuple[int, _Request]] = deque()
         self._tickets = itertools.count()
-        # None in a mailbox means that the rounds have stopped.
-        self._news: list[SimpleQueue[bytes | None]] = [SimpleQueue() for _ in range(self.size)]
-        self._waiting: dict[int, SimpleQueue[bytes | None]] = {}
+        self._news: list[_Mailbox] = [SimpleQueue() for _ in range(self.size)]
+        self._waiting: dict[int, _Mailbox] = {}
         self._stopped = False
 
     def run(self, work: Callable[[], T]) -> T:
@@ -69,7 +71,7 @@ class Exchange:
             finally:
                 self._stopped = True
                 for mailbox in [*self._news, *self._waiting.copy().values()]:
-                    mailbox.put(None)
+                    mailbox.put(StorageError(_STOPPED))
         return future.result()
 
     def all_gather(self, item: Any) -> list[Any]:
@@ -91,9 +93,10 @@ class Exchange:
         self._outbox.append((rank, message))
         self._posted.set()
 
-    def _receive(self, mailbox: "SimpleQueue[bytes | None]") -> bytes:
-        if self._stopped or (message := mailbox.get()) is None:
-            raise StorageError("Lost contact with the other ranks.")
+    def _receive(self, mailbox: _Mailbox) -> bytes:
+        message = StorageError(_STOPPED) if self._stopped else mailbox.get()
+        if isinstance(message, StorageError):
+            raise message
         return message
 
     def _swap_until(self, is_done: Callable[[], bool]) -> None:
@@ -119,14 +122,21 @@ class Exchange:
         budget = self._reply_bytes
         while self._requests and budget > 0:
             rank, request = self._requests.popleft()
-            data = self.lent[request.source].read(request.offset, request.size)
-            self._outbox.append((rank, _Reply(request.ticket, data)))
+            self._outbox.append((rank, self._answer(request)))
             budget -= request.size
         messages: list[list[Any]] = [[] for _ in range(self.size)]
         for _ in range(len(self._outbox)):
             rank, message = self._outbox.popleft()
             messages[rank].append(message)
         return [pickle.dumps(each) if each else b"" for each in messages]
+
+    def _answer(self, request: _Request) -> _Reply:
+        source = self.lent[request.source]
+        try:
+            return _Reply(request.ticket, source.read(request.offset, request.size))
+        except Exception as error:  # raising it here would leave the others waiting for a round
+            message = f"Rank {self.rank} cannot read its {source.name}: {error!s:.200}"
+            return _Reply(request.ticket, StorageError(message))
 
     def _swap(self, outgoing: list[bytes], sizes: list[int]) -> list[memoryview]:
         lengths = list(map(len, outgoing))

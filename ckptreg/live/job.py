@@ -13,7 +13,7 @@ from ckptreg.engine.compare import run_comparisons
 from ckptreg.engine.executors.collective import Collective
 from ckptreg.engine.settings import Settings
 from ckptreg.errors import OptionError, some
-from ckptreg.state import trees
+from ckptreg.state import rank_state, trees
 from ckptreg.state.box import Shape
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.layout import Rule
@@ -76,15 +76,20 @@ def vetted(checkpoint: Checkpoint, ranks: Collective, settings: Settings) -> lis
 
 
 def own_extra(checkpoint: Checkpoint, ranks: Collective, warnings: list[str]) -> dict[Any, Any]:
-    """The extra state, with what this rank saved for itself."""
-    saved = checkpoint.rank_state
-    if len(saved) in (0, ranks.size):
-        return trees.merged(checkpoint.extra, saved[ranks.rank] if saved else {})
-    warnings.append(
-        f"The world size goes from {len(saved)} to {ranks.size}, so every rank gets "
-        f"rank 0's own state: {some(saved[0])}."
-    )
-    return trees.merged(checkpoint.extra, saved[0])
+    """The extra state, with what this rank saved for itself.
+
+    Every rank gets all the keys that have a rank's number in them: only the job knows its own.
+    """
+    found, saved = rank_state.families(checkpoint.rank_state)
+    extra = rank_state.pooled(checkpoint.extra, found)
+    if len(saved) == ranks.size:
+        return trees.merged(extra, saved[ranks.rank])
+    if any(saved):
+        warnings.append(
+            f"The world size goes from {len(saved)} to {ranks.size}, so every rank gets "
+            f"rank 0's own state: {some(saved[0])}."
+        )
+    return trees.merged(extra, saved[0] if saved else {})
 
 
 def name_of(checkpoint: Checkpoint) -> str:

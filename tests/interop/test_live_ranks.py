@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import ShardingStrategy
+from torch.distributed.fsdp import MixedPrecision, ShardingStrategy
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -25,6 +25,7 @@ from ckptreg.errors import (
     UnsupportedError,
 )
 from ckptreg.live.exchange import Exchange
+from ckptreg.state.torch_bridge import TorchStorage
 from tests.support.compare import arange, assert_same_tree
 from tests.support.jobs import CPU, WRAPPERS, build, gathered, mesh
 from tests.support.judges import load_full
@@ -80,7 +81,8 @@ def a_corrupt_shard_that_one_rank_reads_raises_on_all(folder):
 def loading_after_an_evaluation_leaves_no_stale_weights(folder):
     def keeping(model):
         strategy = ShardingStrategy.SHARD_GRAD_OP
-        return FSDP(model, device_id=CPU, sharding_strategy=strategy, use_orig_params=True)
+        wider = MixedPrecision(param_dtype=torch.float64)
+        return FSDP(model, device_id=CPU, sharding_strategy=strategy, mixed_precision=wider)
 
     saved = {"w": arange(5, 3), "layers.0.w": arange(7)}
     for wrap in WRAPPERS["fsdp1"], WRAPPERS["fsdp1-flat"], keeping, WRAPPERS["fsdp2"]:
@@ -215,6 +217,34 @@ def a_failed_write_raises_on_all_and_publishes_nothing(folder):
     ckptreg.write(state, out, "fsdp-full")
     with pytest.raises(DestinationError, match="already exists"):
         ckptreg.write(state, out, "fsdp-full")
+
+
+@check
+def memory_that_cannot_be_lent_raises_on_all(folder):
+    state = {"w": distribute_tensor(arange(8, 8), mesh("dp"), [Shard(1)])}
+    failing = mock.patch.object(TorchStorage, "read", side_effect=RuntimeError("device lost"))
+    with on_rank(3, failing), pytest.raises(StorageError, match=r"Rank 3 cannot read.*device lost"):
+        ckptreg.write(state, folder / "out.pt", "fsdp-full")
+
+
+@check
+def state_under_a_ranks_own_key_comes_back(folder):
+    key = f"dp_rank_{dist.get_rank() // 2}"
+    ckptreg.write({"model": {"w": rows(arange(4))}, "loader": {key: key}}, folder / "out", "dcp")
+    dcp.load(state := {"loader": {key: ""}}, storage_reader=ckptreg.StorageReader(folder / "out"))
+    assert state == {"loader": {key: key}}
+
+
+@check
+def a_reference_gives_its_placements_and_its_keys(folder):
+    reference = WRAPPERS["domain"](build({"0.w": torch.zeros(3, 5)}))
+    on, saved = mesh("replicate", "domain"), {"0.w": arange(3, 5), "rope": arange(2)}
+    with pytest.warns(UserWarning, match="Unexpected in the checkpoint: rope"):
+        state = ckptreg.distributed_state_dict(saved, on, reference=reference)
+    assert (list(state), state["0.w"].placements) == (["0.w"], (Replicate(), Shard(1)))
+    assert_same_tree(state["0.w"].full_tensor(), arange(3, 5))
+    with pytest.raises(OptionError, match=r"Missing from the checkpoint: 0\.w"):
+        ckptreg.distributed_state_dict({"rope": arange(2)}, on, reference=reference)
 
 
 @check
