@@ -31,7 +31,6 @@ class Flattened(NamedTuple):
 def flattened_parameters(model: nn.Module) -> Iterator[Flattened]:
     for module in model.modules():
         if "_fsdp_wrapped_module" in module._modules:
-            # Before torch 2.1 a unit had a list of handles, and was not supported.
             handle: Any = module._handle
             if handle is not None:
                 _drop_gathered_copy(handle)

@@ -8,6 +8,7 @@ from ckptreg.errors import some
 from ckptreg.live.fill import read_whole
 from ckptreg.live.findings import Findings
 from ckptreg.state import trees
+from ckptreg.state.foreign import Foreign, Global
 
 
 def plan_scheduler(scheduler: Any, extra: Mapping[Any, Any], findings: Findings) -> None:
@@ -21,6 +22,7 @@ def plan_scheduler(scheduler: Any, extra: Mapping[Any, Any], findings: Findings)
         if path and isinstance(node, dict) and _resembles(node, live, needed)
     }
     paths = [path for path in found if not any(path[:n] in found for n in range(len(path)))]
+    paths = [path for path in paths if needed <= found[path].keys()] or paths
     if len(paths) > 1:
         findings.faults.append(
             f"Several schedulers are saved: {some(map(trees.dotted, paths))}. "
@@ -43,6 +45,8 @@ def _resembles(node: dict[Any, Any], live: Mapping[str, Any], needed: set[str]) 
 
 def _keyed_like(saved: Any, live: Any) -> Any:
     """DCP turns keys into text, and `MultiStepLR` would then never reach its milestones."""
+    if isinstance(saved, Foreign | Global):
+        return live  # a function, which the live scheduler has and an inert record cannot replace
     if isinstance(saved, list) and isinstance(live, list) and len(saved) == len(live):
         return list(map(_keyed_like, saved, live))
     if not (isinstance(saved, dict) and isinstance(live, dict)):

@@ -189,6 +189,16 @@ def test_a_scheduler_goes_on_from_dcp_which_made_its_milestones_text(tmp_path):
     assert rates(*live[1:], 5) == rates(optimizer, scheduler, 5)
 
 
+def test_a_scheduler_is_told_from_a_config_and_keeps_its_own_functions(save):
+    model, optimizer, _ = scheduled()
+    live = StepLR(optimizer, 1)
+    live.anneal = abs
+    saved = {**live.state_dict(), "gamma": 0.25, "anneal": round}
+    file = save(model=model.state_dict(), config={"last_epoch": 90}, lr=saved)
+    ckptreg.load_into(file, model, scheduler=live)
+    assert (live.gamma, live.anneal, live.last_epoch) == (0.25, abs, 0)
+
+
 def test_another_kind_of_scheduler_or_none_is_refused():
     model, optimizer, _ = scheduled()
     state, live = {"model": model.state_dict()}, CosineAnnealingLR(optimizer, 5)
