@@ -13,7 +13,6 @@ from attrs import evolve
 
 from ckptreg.state import envelope, trees
 from ckptreg.state.checkpoint import Checkpoint
-from ckptreg.state.tensor import Tensor
 from ckptreg.state.wrappers import unwrapped
 
 KEEP = object()
@@ -85,15 +84,8 @@ def _leaves(node: Any, path: trees.Path = ()) -> Iterator[tuple[trees.Path, Any]
     if isinstance(node, dict):
         for key, child in node.items():
             yield from _leaves(child, (*path, str(key)))
-    elif isinstance(node, list) and _is_entered(node):
+    elif isinstance(node, list) and trees.has_structure(node):
         for index, child in enumerate(node):
             yield from _leaves(child, (*path, index))
     else:
         yield path, node
-
-
-def _is_entered(items: list[Any]) -> bool:
-    return any(
-        isinstance(item, dict | Tensor) or (isinstance(item, list) and _is_entered(item))
-        for item in items
-    )

@@ -72,6 +72,14 @@ def is_harmless(named: Global) -> bool:
     return named in _HARMLESS
 
 
+def has_structure(items: list[Any]) -> bool:
+    """Whether a list holds dicts or tensors, at any depth. DCP saves any other as one value."""
+    return any(
+        isinstance(item, dict | Tensor) or (isinstance(item, list) and has_structure(item))
+        for item in items
+    )
+
+
 def foreign_names(tree: Any) -> list[str]:
     """The classes and functions in `tree` for which `weights_only=True` would refuse it."""
     found: set[str] = set()

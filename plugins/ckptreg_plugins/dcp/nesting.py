@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import DcpContents, Tensor, trees
+from ckptreg.toolkit import DcpContents, trees
 
 _ATTRIBUTE = "ckptreg"
 _VERSION = 1
@@ -23,7 +23,7 @@ def flattened(tree: Mapping[Any, Any], world_size: int) -> DcpContents:
     def visit(path: trees.Path, node: Any) -> Any:
         if isinstance(node, dict):
             return trees.like(node, [(k, visit((*path, str(k)), v)) for k, v in node.items()])
-        if isinstance(node, list) and _is_entered(node):
+        if isinstance(node, list) and trees.has_structure(node):
             return [visit((*path, index), item) for index, item in enumerate(node)]
         key = trees.dotted(path)
         if key in entries:
@@ -34,13 +34,6 @@ def flattened(tree: Mapping[Any, Any], world_size: int) -> DcpContents:
     # As bytes, so that torch, which unpickles the metadata, builds nothing from it.
     ours = {"version": _VERSION, "skeleton": kit.dump_tree(visit((), tree))}
     return DcpContents(entries, paths, {_ATTRIBUTE: ours}, world_size)
-
-
-def _is_entered(items: list[Any]) -> bool:
-    return any(
-        isinstance(item, dict | Tensor) or (isinstance(item, list) and _is_entered(item))
-        for item in items
-    )
 
 
 def nested(contents: DcpContents, name: str) -> dict[Any, Any]:
