@@ -5,7 +5,7 @@ from attrs import evolve
 from ckptreg.api.conventions import recognise, with_convention
 from ckptreg.architecture.base import Architecture
 from ckptreg.contract import Writer
-from ckptreg.errors import OptionError, some
+from ckptreg.errors import OptionError
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.flat import Flat
 from ckptreg.state.optimizer import MASTER, Optimizer
@@ -22,11 +22,11 @@ def like_template(
     source: Checkpoint, template: Checkpoint, writer: Writer, keep_names: bool
 ) -> Checkpoint:
     findings = Findings()
-    _require_names(source, "source", "-r")
-    _require_names(template, "template", "--like-option")
     if source.optimizer and not template.optimizer:
         findings.add("dropped", "The template has no {}.", "optimizer, so the source's is left out")
         source = pruned(source, optimizer=_masters_alone(source.optimizer))
+    _require_names(source, "source")
+    _require_names(template, "template")
 
     computed: set[str] = set()
     ours, theirs = recognise(source), recognise(template)
@@ -45,12 +45,14 @@ def like_template(
     return formed
 
 
-def _require_names(checkpoint: Checkpoint, role: str, flag: str) -> None:
-    if flats := [name for name, tensor in checkpoint.model.items() if Flat.find(tensor)]:
-        raise OptionError(
-            f"--like pairs parameters by name, and the {role}'s are flat: {some(flats, 3)}. "
-            f"Give {flag} schema=FILE."
-        )
+def _require_names(checkpoint: Checkpoint, role: str) -> None:
+    for label, tensor in checkpoint.tensors():
+        if label.startswith(("model/", "optim/")) and (flat := Flat.find(tensor)):
+            flag = "--like-option" if role == "template" else "-r"
+            raise OptionError(
+                f"--like pairs parameters by name, and the {role}'s {label} is flat. "
+                + flat.remedy.replace("-r ", f"{flag} ")
+            )
 
 
 def _masters_alone(optimizer: Optimizer) -> Optimizer | None:

@@ -70,6 +70,8 @@ def with_model_options(
             raise OptionError(
                 "The template decides the names. With --like, names can only be keep."
             )
+        if template.origin and template.origin.format == writer.name:
+            rest = {**template.envelope.form_options, **rest}
         return like_template(checkpoint, template, writer, asked.names == KEEP), rest
     # An optimizer that is about to be dropped need not be able to follow.
     spared = None if writer.abilities.optimizer else checkpoint.optimizer

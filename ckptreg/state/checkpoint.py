@@ -36,6 +36,8 @@ class Envelope:
     step_in_groups: bool = False
     details: Mapping[str, Any] = Factory(dict)
     """What a format remembers for its own writer, under the format's name."""
+    form_options: Mapping[str, Any] = Factory(dict)
+    """The options that its writer needs to give this very form. `--like` passes them."""
 
 
 @frozen

@@ -61,6 +61,20 @@ def with_flats_named(
     return evolve(checkpoint, optimizer=optimizer)
 
 
+def form_options(
+    saved: Checkpoint, sliced: bool, schema: Schema | None, names: Sequence[str] | None
+) -> dict[str, Any]:
+    """The write options that make flat again what `with_flats_named` gives shapes to."""
+    options: dict[str, Any] = {}
+    if schema and any(map(_FLAT_KEY.fullmatch, saved.model)):
+        options |= {"schema": schema, "local_state_dict": True}
+    if sliced and schema and schema.keys() >= set(names or ()):
+        options |= {"schema": schema}
+    elif sliced:
+        options |= {"use_orig_params": True}
+    return options
+
+
 def _shaped(optimizer: Optimizer, change: Callable[[Any, Tensor], Any]) -> Optimizer:
     state = {
         key: {k: change(key, v) if _has_dims(v) else v for k, v in slots.items()}
@@ -125,7 +139,7 @@ def sliced_as_saved(
         if len(sizes) != layout.size("dp") or sum(sizes) != slot.numel:
             raise kit.OptionError(f"The optimizer's state cannot go to other ranks. {_REMEDY}")
         starts = list(itertools.accumulate(sizes, initial=0))
-        return Slices(layout, lambda place: slot.narrow(0, starts[place], sizes[place]))
+        return Slices(layout, lambda place: slot.flatten().narrow(0, starts[place], sizes[place]))
 
     return checkpoint.optimizer and _shaped(checkpoint.optimizer, sliced).numbered()
 

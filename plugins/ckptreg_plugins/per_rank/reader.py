@@ -54,6 +54,7 @@ class _Reader(kit.Reader):
         joining = Joining(str(folder), ranks, options)
         checkpoint = joining.checkpoint()
         sliced = bool(joining.slice_lengths)
+        form = fsdp1.form_options(checkpoint, sliced, options.schema, options.param_names)
         checkpoint = fsdp1.with_flats_named(checkpoint, sliced, options.schema, options.param_names)
 
         tensors = list(trees.tensors(checkpoint.parts()))
@@ -87,9 +88,8 @@ class _Reader(kit.Reader):
         checkpoint = evolve(checkpoint, layout=layout, notes=notes)
         if parts[0].is_verl:
             checkpoint, saved = _with_verl_files(checkpoint, saved, folder)
-        checkpoint = evolve(
-            checkpoint, envelope=evolve(checkpoint.envelope, details=saved.details())
-        )
+        envelope = evolve(checkpoint.envelope, details=saved.details(), form_options=form)
+        checkpoint = evolve(checkpoint, envelope=envelope)
         return kit.with_side_files(checkpoint, folder, [naming.VERL_CONFIG])
 
 

@@ -141,5 +141,10 @@ def _sliced_optimizer(checkpoint: Checkpoint, target: Target) -> kit.Optimizer |
         return fsdp1.sliced_as_saved(checkpoint, layout, Saved.of(checkpoint).slice_lengths)
     if options.use_orig_params is None and options.schema is None:
         return None
+    lengths = Saved.of(checkpoint).slice_lengths
+    if options.schema is None and options.use_orig_params and target.keeps_layout and lengths:
+        return fsdp1.sliced_as_saved(
+            evolve(checkpoint, optimizer=optimizer.numbered()), layout, lengths
+        )
     slicer = fsdp1.sliced_by_parameter if options.use_orig_params else fsdp1.sliced_by_unit
     return slicer(optimizer, units(checkpoint, target), layout)
