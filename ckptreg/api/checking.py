@@ -72,7 +72,8 @@ def check(
     tensors = dict(trees.tensors(checkpoint.parts()))
     allowed = matched(tensors, allow_inf, "--allow-inf")
     faults, counts = _read_everything(checkpoint, tensors, settings)
-    notes = [note for note in checkpoint.notes if not note.unless_format]
+    faults += [Fault("inconsistent", note.message) for note in checkpoint.notes if note.is_fault]
+    notes = [note for note in checkpoint.notes if not (note.unless_format or note.is_fault)]
     for where, (nans, infinities) in counts.items():
         label = label_of(where)
         message = f"{label} has {nans} NaN and {infinities} infinite values."

@@ -25,6 +25,8 @@ class Note:
     """A target format for which the note does not hold."""
     about: Part | None = None
     """A part that takes the note with it when it is left out."""
+    is_fault: bool = False
+    """Whether it shows damage that a conversion can live with. `check` lists it as a fault."""
 
 
 @frozen

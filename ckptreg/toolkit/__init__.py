@@ -37,7 +37,7 @@ from ckptreg.state.dtypes import DType, as_dtype
 from ckptreg.state.flat import Flat
 from ckptreg.state.foreign import Foreign, Global, Size
 from ckptreg.state.layout import Layout, Rule, Split
-from ckptreg.state.notes import Comparison, Note
+from ckptreg.state.notes import Comparison, FileSum, Note
 from ckptreg.state.optimizer import Optimizer
 from ckptreg.state.source import Memory, Source
 from ckptreg.state.tensor import Parameter, Shard, Tensor
@@ -106,6 +106,7 @@ __all__ = [
     "DamagedError",
     "DcpContents",
     "Envelope",
+    "FileSum",
     "Flat",
     "FlatUnit",
     "Foreign",

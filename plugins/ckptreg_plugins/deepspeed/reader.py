@@ -61,7 +61,8 @@ def _without_partitions(model: ModelFiles, options: ReadOptions) -> Checkpoint:
     checkpoint = model.checkpoint({}, saved and Optimizer.from_tree(saved), zero)
     if options.optimizer and model.param_shapes:
         message = f"{model.save} has no optim_states.pt files, so only the weights are read."
-        checkpoint = evolve(checkpoint, notes=(*checkpoint.notes, Note("warning", message)))
+        absent = Note("warning", message, about="optimizer")
+        checkpoint = evolve(checkpoint, notes=(*checkpoint.notes, absent))
     return kit.with_param_names(checkpoint, options.param_names)
 
 

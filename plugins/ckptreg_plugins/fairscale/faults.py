@@ -17,11 +17,27 @@ def params(checkpoint: Checkpoint) -> Mapping[str, Any]:
     return saved["model"] if isinstance(saved.get("model"), dict) else saved
 
 
-def checklist(folder: Location) -> dict[int, str]:
-    """The MD5 that `checklist.chk` gives for each rank's file."""
+def _listed(folder: Location) -> dict[str, str]:
+    """The MD5 that `checklist.chk` gives for each file name."""
     lines = [line for file in folder.children(CHECKLIST) for line in file.read_text().splitlines()]
-    found = (re.fullmatch(rf"(\w+) [ *](?:\./)?{RANK_FILES}\s*", line, re.I) for line in lines)
-    return {int(match["rank"]): match[1] for match in found if match}
+    found = (re.fullmatch(r"(\w+) [ *](?:\./)?(.+)", line.rstrip()) for line in lines)
+    return {match[2].lower(): match[1] for match in found if match}
+
+
+def checklist(folder: Location) -> dict[int, str]:
+    """The listed MD5 of each rank's file."""
+    found = ((re.fullmatch(RANK_FILES, name, re.I), md5) for name, md5 in _listed(folder).items())
+    return {int(match["rank"]): md5 for match, md5 in found if match}
+
+
+def file_sums(folder: Location) -> list[kit.FileSum]:
+    """For `check`: MD5 is too slow for every conversion."""
+    listed = _listed(folder)
+    return [
+        kit.FileSum(file.open(), "md5", listed[file.name.lower()], CHECKLIST)
+        for file in folder.children()
+        if file.name.lower() in listed and file.is_file()
+    ]
 
 
 def require_alike(files: Sequence[Location], ranks: Sequence[Checkpoint]) -> None:

@@ -43,6 +43,7 @@ class FairscaleReader(kit.Reader):
         faults.require_alike(files, ranks)
         known = [CHECKLIST, *(file.name for file in folder.children(RANK_FILES))]
         first = kit.with_side_files(ranks[0], folder, known)
+        first = evolve(first, file_sums=faults.file_sums(folder))
         faults.require_all_ranks(found[0], first)
         if len(files) == 1:
             return evolve(first, layout=Layout({"tp": 1}))

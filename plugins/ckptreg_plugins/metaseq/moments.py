@@ -55,7 +55,7 @@ def join_optimizer(
         if not kit.trees.same(optimizer.extra, file.saved.optimizer and file.saved.optimizer.extra):
             what = kit.some(optimizer.extra) or "settings"
             message = f"The optimizer's {what} is another in {file}. The first file's is kept."
-            notes.append(Note("warning", message))
+            notes.append(Note("warning", message, about="optimizer", is_fault=True))
             break
     return evolve(optimizer, state=state, param_groups=groups), notes
 
@@ -124,4 +124,4 @@ def _keys(
     if sum(map(len, groups)) == len(set().union(*groups)):
         return keys, []
     message = f"The optimizer's groups are taken to follow the model's order. If not: {_ASK}"
-    return keys, [Note("warning", message)]
+    return keys, [Note("warning", message, about="optimizer")]

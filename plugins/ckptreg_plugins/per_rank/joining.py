@@ -103,7 +103,7 @@ class Joining:
             return type(first)(self._common((*path, at), each) for at, each in items.items())
         if not all(trees.same(first, node) for node in held.values()):
             message = f"The ranks disagree on {trees.dotted(path)}, and rank {min(held)}'s is kept."
-            self._notes.append(Note("warning", message, about="optimizer"))
+            self._notes.append(Note("warning", message, about="optimizer", is_fault=True))
         return first
 
     def _optimizer(self, path: trees.Path, held: Held) -> Any:
