@@ -53,7 +53,7 @@ def consolidate(shards):
 
     found = {f"model/{k}": v for k, v in joined([shard["model"] for shard in shards]).items()}
     keys = [f"{m['fsdp_path']}.{key}".lstrip(".") for m in modules for key in m["params"]]
-    for slot in ("exp_avg", "exp_avg_sq") if "last_optimizer_state" in shards[0] else ():
+    for slot in ("exp_avg", "exp_avg_sq") if shards[0].get("last_optimizer_state") else ():
         states = [shard["last_optimizer_state"]["state"] for shard in shards]
         dicts = [{keys[at]: slots[slot] for at, slots in state.items()} for state in states]
         found |= {f"optim/{k}/{slot}": v for k, v in joined(dicts, strict=False).items()}

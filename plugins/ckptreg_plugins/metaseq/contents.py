@@ -26,7 +26,10 @@ class Contents:
         return Contents(units, {key: unit.numel for key, unit in units.items()}, notes)
 
 
-def find_contents(row: Sequence[ShardFile], parts: int, schema: Schema | None) -> Contents:
+def find_contents(
+    row: Sequence[ShardFile], parts: int, schema: Schema | None, lengths: Mapping[str, int]
+) -> Contents:
+    """`lengths` are what is known of the padding of nameless ones."""
     model = row[0].saved.model
     recorded = _recorded(row) if schema is None else None
     known = schema or recorded or {}
@@ -43,6 +46,10 @@ def find_contents(row: Sequence[ShardFile], parts: int, schema: Schema | None) -
     if recorded is not None:
         _require_whole(recorded, flats, row)
         return Contents.of(recorded)
+    for key in lengths.keys() & flats.keys():
+        if flats[key].numel < lengths[key]:
+            raise kit.NotFoundError(f"{key} needs more shards: the last one there is {row[-1]}.")
+        flats[key] = flats[key][: lengths[key]]
     return _from_cfg(flats, row, parts) if flats else Contents({}, {})
 
 
@@ -89,6 +96,14 @@ def _require_whole(units: Schema, flats: Mapping[str, Tensor], row: Sequence[Sha
                 f"The {len(row)} shards from {row[0]} hold {flat.numel} elements of {key}, and "
                 f"their metadata describes {units[key].numel}. Is one from another run?"
             )
+    for shard, file in enumerate(row):
+        with kit.parsing(file, "shard metadata"):
+            padded = [key for key, count in metadata.paddings(file.metadata or {}).items() if count]
+        for key in flats.keys() & padded:
+            if (shard + 1) * row[0].saved.model[key].numel <= units[key].numel:
+                raise kit.DamagedError(
+                    f"{file} has padding where {key} goes on. It is a later shard, misnamed."
+                )
 
 
 def _require_all_shards(

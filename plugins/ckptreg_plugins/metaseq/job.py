@@ -52,7 +52,7 @@ def with_extra_state(extra: Mapping[Any, Any], entries: Mapping[str, Any]) -> di
 
 def stand_ins(checkpoint: Checkpoint, parts: int, is_opt: bool) -> dict[str, Any]:
     """The least that the trainer loads, where the checkpoint has nothing under those keys."""
-    parallel = parts > 1 or any(".qkv_proj." in name for name in checkpoint.model)
+    parallel = parts > 1 or is_opt
     criterion = "VocabParallelCrossEntropyCriterion" if parallel else "CrossEntropyCriterion"
     cfg: dict[str, Any] = {
         "common": {"model_parallel_size": 1},

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attrs import Factory, frozen
+from attrs import Factory, asdict, frozen
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Rule, Schema, Split
@@ -28,6 +28,8 @@ class Details:
     local_shapes: Mapping[str, tuple[int, ...]]
     """The shapes of buffers that are left as `Flat` tensors, one part after another."""
     is_flat: bool
+    is_sliced: bool
+    """Whether a part has several shards."""
     metadata_key: Any
     rng_trackers: Sequence[Any]
     """Each model part's generator states, from its first shard."""
@@ -48,6 +50,8 @@ class Record:
     """The keys that are there only because metaseq's trainer demands them."""
     param_names: Sequence[str] | None = None
     """The key at each of the optimizer's positions, unless that is every unit in order."""
+    lengths: Mapping[str, int] = Factory(dict)
+    """How long nameless flat parameters were before they were padded."""
 
     @property
     def rules(self) -> list[Rule]:
@@ -55,7 +59,7 @@ class Record:
 
     def entries(self) -> dict[str, Any]:
         splits = {k: s and (s.dim, list(s.sections), s.heads) for k, s in self.splits.items()}
-        saved = {"splits": splits, "stand_ins": self.stand_ins, "param_names": self.param_names}
+        saved = asdict(self, recurse=False) | {"splits": splits}
         return {RECORD_KEY: {"version": _VERSION, **saved}} if any(saved.values()) else {}
 
     @staticmethod
@@ -66,4 +70,6 @@ class Record:
             if saved["version"] > _VERSION:
                 raise kit.UnsupportedError(f"{file} is from a newer ckptreg. Upgrade to read it.")
             splits = {k: s and Split(s[0], tuple(s[1]), s[2]) for k, s in saved["splits"].items()}
-            return Record(splits, list(saved["stand_ins"]), saved["param_names"])
+            return Record(
+                splits, list(saved["stand_ins"]), saved["param_names"], dict(saved["lengths"])
+            )

@@ -23,7 +23,7 @@ def under(path: str, name: str) -> str:
 
 
 def schema_of(metadata: Mapping[str, Any]) -> Schema:
-    """Each sharded tensor's contents. Recorded padding is not needed, and tools leave it stale."""
+    """Each sharded tensor's contents."""
     units: dict[str, FlatUnit] = {}
     shared: dict[str, str] = {}
     for module in metadata["param_metadata"]:
@@ -36,6 +36,15 @@ def schema_of(metadata: Mapping[str, Any]) -> Schema:
             units[under(path, key)] = FlatUnit(tuple(zip(names, shapes, strict=True)))
         shared |= {under(path, b): under(path, a) for a, b in module.get("shared_param_info", ())}
     return with_ties(units, shared)
+
+
+def paddings(metadata: Mapping[str, Any]) -> dict[str, int]:
+    """How many elements at the end of each of a file's slices are padding."""
+    return {
+        under(module["fsdp_path"], key): int(held["padding"])
+        for module in metadata["param_metadata"]
+        for key, held in module["params"].items()
+    }
 
 
 def with_ties(units: Schema, aliases: Mapping[str, str]) -> Schema:

@@ -88,14 +88,15 @@ def find_grids(location: Location) -> list[Grid]:
 
 
 def _grids(folder: Location) -> Iterator[Grid]:
-    grids: dict[tuple[str, bool, bool, str], tuple[Naming, dict[tuple[int, int], Location]]] = {}
+    grids: dict[Naming, dict[tuple[int, int], Location]] = {}
     plain = set()
     for file in folder.children(_METASEQ.pattern):
         match = _METASEQ.fullmatch(file.name)
         assert match
-        naming = Naming(match["stem"], bool(match["part"]), bool(match["shard"]), match["end"])
-        key = naming.stem, naming.has_part, naming.has_shard, naming.end.lower()
-        files = grids.setdefault(key, (naming, {}))[1]
+        naming = Naming(
+            match["stem"], bool(match["part"]), bool(match["shard"]), match["end"].lower()
+        )
+        files = grids.setdefault(naming, {})
         place = int(match["part"] or 0), int(match["shard"] or 0)
         if files.setdefault(place, file) is not file:
             raise kit.DamagedError(f"{files[place]} and {file.name} are one shard. Remove one.")
@@ -109,6 +110,6 @@ def _grids(folder: Location) -> Iterator[Grid]:
                 plain -= names
                 naming = Naming(ranks.prefix, False, True, ranks.suffix, "", ranks.digits)
                 yield Grid(naming, {(0, rank): file for rank, file in ranks.files.items()})
-    for naming, files in grids.values():
+    for naming, files in grids.items():
         if naming.has_part or naming.has_shard or files[0, 0].name in plain:
             yield Grid(naming, files)

@@ -21,7 +21,7 @@ class WriteOptions:
     )
     pad: bool = kit.option(True, "Pad the last shards with zeros, as a resuming job needs.")
     flatten: bool | None = kit.option(
-        None, "Lay parameters end to end. By default, unless the source's are named and dp is 1."
+        None, "Lay parameters end to end. By default, yes, unless the source's form is kept."
     )
     wrap: Literal["layers", "root"] | None = kit.option(
         None, "Whether each layer is a unit. By default, as in the source or its cfg, else layers."

@@ -43,7 +43,7 @@ class MetaseqReader(kit.Reader):
         rows, job_parts = load_rows(grid, options.part, options)
         first = rows[0][0]
         record = Record.load(first.saved.extra, first)
-        contents = [find_contents(row, job_parts, options.schema) for row in rows]
+        contents = [find_contents(row, job_parts, options.schema, record.lengths) for row in rows]
         # The rules may need the heads from a config among the side files.
         outline = _outline(first, contents[0])
         if options.part is None:
@@ -58,6 +58,13 @@ class MetaseqReader(kit.Reader):
         if options.part is not None and job_parts > 1:
             message = f"This is model part {options.part} of {job_parts}, not the whole model."
             notes.append(Note("warning", message, unless_format=NAME))
+        if not all(
+            kit.trees.same(first.saved.module_state, file.saved.module_state)
+            for row in rows
+            for file in row
+        ):
+            keys = kit.some(first.saved.module_state)
+            notes.append(Note("warning", f"The ranks differ in {keys}. Rank 0's is kept."))
         details = Details(
             naming=grid.naming,
             parts=job_parts,
@@ -70,6 +77,7 @@ class MetaseqReader(kit.Reader):
             },
             is_flat=any(key not in outline.model for key in first.saved.model)
             or not assembly.layout,
+            is_sliced=len(rows[0]) > 1,
             metadata_key=first.metadata_key,
             rng_trackers=[job.rng_trackers(row[0].saved.extra) for row in rows],
         )

@@ -12,6 +12,7 @@ from ckptreg_plugins.metaseq import job, metadata
 from ckptreg_plugins.metaseq.naming import Grid
 
 _SAMPLE = 64  # elements: enough that two slices of trained weights never agree by chance
+_OPTIMIZER = "last_optimizer_state"
 _ATTENTION_OUTPUT = "decoder.layers.0.self_attn.out_proj.weight"
 
 
@@ -27,6 +28,8 @@ class ShardFile:
         tree = kit.load_torch_save(location.open())
         if not isinstance(tree, dict):
             raise kit.UnsupportedError(f"{location} holds {tree!r:.80}, not a state dict.")
+        if options.optimizer_key is None and kit.settings_of(tree.get(_OPTIMIZER)):
+            options = evolve(options, optimizer_key=_OPTIMIZER)
         saved = kit.checkpoint_from_tree(tree, options)
         if not saved.model:
             raise kit.UnsupportedError(f"{location} holds no model. Try -r model_key=KEY.")

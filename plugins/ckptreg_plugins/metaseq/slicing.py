@@ -9,7 +9,7 @@ from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Flat, FlatUnit, Layout, Optimizer, Schema, Tensor
 from ckptreg_plugins.metaseq import job, metadata
 from ckptreg_plugins.metaseq.memory import Details
-from ckptreg_plugins.metaseq.wrapping import follows
+from ckptreg_plugins.metaseq.wrapping import follows, stays_flat
 
 
 @frozen
@@ -30,7 +30,7 @@ class Slicer:
         emas = {key: self._flattened(ema, part) for key, ema in self.emas().items()}
         optimizer = self.optimizer()
         state = {key: self._slots(key, part) for key in optimizer.state} if optimizer else {}
-        units = self._units(part)
+        units = self.units(part)
         buffers = [k for k in model if k not in self.members and k not in source.aliases]
         for shard in range(self.shards):
             slots = {
@@ -138,12 +138,13 @@ class Slicer:
             return tensor
         return kit.rank_slice(tensor.flatten(), self.shards, shard, self.pad)
 
-    def _units(self, part: int) -> Schema | None:
+    def units(self, part: int) -> Schema | None:
+        """What the sharded keys of a part hold, if that is known."""
         model, details = self.checkpoint.model, Details.of(self.checkpoint)
-        if any(Flat.find(tensor) for tensor in model.values()):
-            is_known = details is not None and details.units.keys() >= self.members.keys()
+        if stays_flat(self.checkpoint):
+            known = details.units if details else {}
             return (
-                {key: details.units[key] for key in self.members} if is_known and details else None
+                {k: known[k] for k in self.members} if known.keys() >= self.members.keys() else None
             )
         units = {
             key: FlatUnit(tuple((n, self._local(n, model[n], part).shape) for n in names))

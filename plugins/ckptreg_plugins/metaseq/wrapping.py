@@ -25,12 +25,18 @@ class Wrapping:
     notes: Sequence[Note] = ()
 
 
+def stays_flat(checkpoint: Checkpoint) -> bool:
+    """Whether the reader could not name or join the parameters, so that only slices can change."""
+    return any(map(Flat.find, checkpoint.model.values()))
+
+
 def choose_wrapping(
     checkpoint: Checkpoint, layout: Layout, options: WriteOptions, flatten: bool
 ) -> Wrapping:
     details, parts = Details.of(checkpoint), layout.size("tp")
-    if any(Flat.find(tensor) for tensor in checkpoint.model.values()):
-        return _as_they_are(checkpoint, details)
+    if stays_flat(checkpoint):
+        flats = [key for key, tensor in checkpoint.model.items() if Flat.find(tensor)]
+        return Wrapping({k: [k] for k in flats if not (details and k in details.local_shapes)})
     if options.schema is not None:
         return _by_schema(checkpoint, layout, options.schema)
 
@@ -165,16 +171,3 @@ def _by_schema(checkpoint: Checkpoint, layout: Layout, schema: Schema) -> Wrappi
                 f"The schema's {key} mixes dtypes, optimizer groups or state, and cannot be flat."
             )
     return Wrapping({key: unit.names for key, unit in schema.items()})
-
-
-def _as_they_are(checkpoint: Checkpoint, details: Details | None) -> Wrapping:
-    """Tensors that are flat already. Those of another format get fairscale's keys."""
-    flats = [key for key, tensor in checkpoint.model.items() if Flat.find(tensor)]
-    if details:
-        return Wrapping({key: [key] for key in flats if key not in details.local_shapes})
-    homes = {key: metadata.under(key.rpartition(".")[0], _ROOT) for key in flats}
-    members, made = {}, Counter[str]()
-    for key, home in homes.items():
-        members[f"{home[:-1]}{made[home]}"] = [key]
-        made[home] += 1
-    return Wrapping(members)

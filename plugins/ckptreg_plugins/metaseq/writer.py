@@ -1,19 +1,19 @@
 """Planning a grid of shards."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from attrs import evolve
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Checkpoint, Flat, Layout, Note, Plan, PlannedFile, Target, Tensor
+from ckptreg.toolkit import Checkpoint, Layout, Note, Plan, PlannedFile, Split, Target
 from ckptreg_plugins.metaseq import job, opt_order
+from ckptreg_plugins.metaseq.fitting import fitted
 from ckptreg_plugins.metaseq.memory import NAME, Details, Record
 from ckptreg_plugins.metaseq.naming import Naming
 from ckptreg_plugins.metaseq.options import WriteOptions
 from ckptreg_plugins.metaseq.slicing import Slicer
-from ckptreg_plugins.metaseq.wrapping import choose_wrapping, follows
+from ckptreg_plugins.metaseq.wrapping import choose_wrapping, stays_flat
 
 _KEYS = ("model", "last_optimizer_state")
 
@@ -31,161 +31,131 @@ class MetaseqWriter(kit.Writer):
         conventions=("metaseq", "metaseq-unfused"),
     )
 
+    def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
+        return fitted(checkpoint, target.layout)
+
     def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
-        options: WriteOptions = target.options
-        details = Details.of(checkpoint)
+        details, options = Details.of(checkpoint), target.options
         parts, shards = target.layout.size("tp"), target.layout.size("dp")
         layout = Layout({"tp": parts}, target.layout.rules)
-        flatten = options.flatten
-        if flatten is None:
-            flatten = details is None or details.is_flat or (shards > 1 and not target.keeps_layout)
-        checkpoint, notes = _prepared(checkpoint, layout)
-        wrapping = choose_wrapping(checkpoint, layout, options, flatten)
+        wrapping = choose_wrapping(checkpoint, layout, options, _flattens(details, target))
         slicer = Slicer(checkpoint, wrapping.members, layout, shards, options.pad)
-        notes += [*wrapping.notes, *_doubts(slicer)]
-
-        only_part = details.only_part if details else None
-        if only_part is not None and parts > 1:
-            raise kit.OptionError("One model part cannot be split again. Leave out -r part.")
-        job_parts = details.parts if details and only_part is not None else parts
         is_opt = opt_order.EMBEDDING in checkpoint.model
-        stand_ins = {} if details and not is_opt else job.stand_ins(checkpoint, parts, is_opt)
-        record = _record(slicer, stand_ins)
-        naming = _naming(details, target, parts, shards)
-        metadata_key = (details and details.metadata_key) or "shard_metadata"
-        envelope = checkpoint.envelope if details else kit.Envelope(_KEYS[:1], _KEYS[1:])
-        envelope = evolve(envelope, integer_keys=False, lists_param_names=False)
-        plain = evolve(target, options=kit.TreeWriteOptions(wrappers="strip"))
+        stand_ins = job.stand_ins(checkpoint, parts, is_opt) if is_opt or not details else {}
 
-        files = []
-        for part in range(parts):
-            number = part if only_part is None else only_part
-            for shard, (saved, metadata) in enumerate(slicer.files(part)):
-                extra = kit.with_rank_state(saved.extra, checkpoint, shard * parts + part)
-                extra = _with_own_rng({**stand_ins, **extra}, checkpoint, part, parts)
-                if "cfg" in extra:
-                    place = number, job_parts, shard, shards
-                    extra["cfg"] = job.cfg_of_rank(extra["cfg"], *place, flatten or shards > 1)
-                extra |= record.entries() | ({metadata_key: metadata} if metadata else {})
-                saved = evolve(saved, extra=extra, envelope=envelope)
-                tree, _ = kit.tree_from_checkpoint(saved, plain, _KEYS)
-                files.append(PlannedFile(naming.name(number, shard), kit.plan_torch_save(tree)))
+        notes = list(wrapping.notes)
         if stand_ins:
             notes.append(Note("info", f"Made up for metaseq's trainer: {kit.some(stand_ins)}."))
-        if len(files) == 1 and target.name.lower().endswith(".pt") and not target.is_folder:
-            return Plan([evolve(files[0], name=target.name)], single_file=True, notes=notes)
-        # metaseq's loader looks for a part's first shard, so those are published last.
+        if stray := sorted(job.emas(checkpoint.extra).keys() - slicer.emas().keys()):
+            message = f"The {kit.some(stray)} does not match the model, and is written whole."
+            notes.append(Note("warning", message))
+
+        naming = _naming(details, target, parts, shards)
+        only_part = details.only_part if details else None
+        # metaseq's loader looks for a part's first shard, so that is published last.
+        files = list(_files(slicer, naming, stand_ins, target))[::-1]
+        is_file = len(files) == 1 and target.name.lower().endswith(".pt") and not target.is_folder
         return Plan(
-            files[::-1], replaces=naming.pattern(only_part), shares_folder=True, notes=notes
+            [evolve(files[0], name=target.name)] if is_file else files,
+            single_file=is_file,
+            replaces=naming.pattern(only_part),
+            shares_folder=True,
+            notes=notes,
+            holds=_as_read_back(slicer),
+            read_options={
+                "part": None if is_file else only_part,
+                "join": not stays_flat(checkpoint),
+            },
         )
 
 
-def _prepared(checkpoint: Checkpoint, layout: Layout) -> tuple[Checkpoint, list[Note]]:
-    """Refuse what the format cannot hold, and add what metaseq's OPT cannot do without."""
-    model, aliases, optimizer = checkpoint.model, checkpoint.aliases, checkpoint.optimizer
-    if not model:
-        raise kit.UnsupportedError("metaseq's files are shards of a model, and there is none.")
-    if optimizer and optimizer.is_positional:
-        raise kit.OptionError(
-            "Flattening the optimizer needs its parameters by name. "
-            "Give -r param_names=FILE, or --drop optimizer."
-        )
-    if optimizer:
-        optimizer = optimizer.rekeyed(lambda key: aliases.get(key, key))
-        if odd := [
-            f"{slot} of {name}"
-            for name, slots in optimizer.state.items()
-            for slot, value in slots.items()
-            for _, tensor in kit.trees.tensors(value)
-            if name in model and tensor.numel != 1 and not follows(slot, value, model[str(name)])
-        ]:
-            raise kit.UnsupportedError(
-                f"A flat optimizer holds only scalars and slots of the parameter's shape, and not "
-                f"{kit.some(odd, 3)}. Try --drop optimizer."
-            )
-    notes = []
-    if opt_order.VERSION not in model and opt_order.is_opt(model):
-        dtype = model[opt_order.EMBEDDING].dtype
-        version = Tensor.from_bytes(b"\3", "uint8", (1,)).cast(dtype)
-        model = {**model, opt_order.VERSION: version}
-        notes.append(Note("info", f"{opt_order.VERSION} is added, as metaseq's OPT needs it."))
-    checkpoint = evolve(checkpoint, model=model, optimizer=optimizer)
-    if not any(Flat.find(tensor) for tensor in model.values()):
-        kit.require_rules(checkpoint, layout)
-        if opt_order.is_opt(model.keys() - {opt_order.VERSION}):
-            _require_even(checkpoint, layout)
-    return checkpoint, notes
+def _flattens(details: Details | None, target: Target) -> bool:
+    """A source's named tensors stay so where it was saved that way by a job, or is not recut."""
+    asked: bool | None = target.options.flatten
+    if asked is not None or details is None:
+        return asked is not False
+    return details.is_flat or not (target.keeps_layout or details.is_sliced)
 
 
-def _require_even(checkpoint: Checkpoint, layout: Layout) -> None:
-    for name, tensor in checkpoint.model.items():
-        cut = layout.cut(checkpoint.aliases.get(name, name), tensor.shape)
-        if cut.local_shape(0) != cut.local_shape(layout.world_size - 1):
-            raise kit.OptionError(
-                f"metaseq splits evenly, and {layout} does not divide {name} {tensor.shape}."
-            )
-
-
-def _doubts(slicer: Slicer) -> Iterator[Note]:
+def _files(
+    slicer: Slicer, naming: Naming, stand_ins: Mapping[str, Any], target: Target
+) -> Iterator[PlannedFile]:
     checkpoint, parts = slicer.checkpoint, slicer.layout.size("tp")
-    source, details = checkpoint.layout or Layout(), Details.of(checkpoint)
-    if stray := job.emas(checkpoint.extra).keys() - slicer.emas().keys():
-        message = f"The {kit.some(sorted(stray))} does not match the model, and is written whole."
-        yield Note("warning", message)
-    is_regrouped = source.world_size == parts * slicer.shards and source.size("tp") != parts
-    if checkpoint.rank_state and is_regrouped:
-        yield Note("warning", "Each rank keeps its own state, but is now of another model part.")
-    if _keeps_rng(checkpoint, parts) and source.size("dp") != slicer.shards:
-        yield Note("info", "Each model part keeps the rng_tracker_states of its own first shard.")
-    if details and details.units:
-        return
-    for key, (name, *_) in slicer.members.items():
-        if Flat.find(flat := checkpoint.model[name]) and source.size("dp") != slicer.shards:
-            length = flat.numel // parts
-            tail = flat[max(0, length - source.size("dp") + 1) : length].tobytes()
-            zeros = (len(tail) - len(tail.rstrip(b"\0"))) // flat.dtype.itemsize
-            if math.ceil((length - zeros) / slicer.shards) != math.ceil(length / slicer.shards):
-                message = (
-                    f"{key} ends in {zeros} zeros, which are kept. If they are padding, a job "
-                    "will expect shorter shards: give -r schema=FILE."
-                )
-                yield Note("warning", message)
-                return
+    details, record = Details.of(checkpoint), _record(slicer, stand_ins).entries()
+    metadata_key = (details and details.metadata_key) or "shard_metadata"
+    envelope = checkpoint.envelope if details else kit.Envelope(_KEYS[:1], _KEYS[1:])
+    envelope = evolve(envelope, integer_keys=False, lists_param_names=False)
+    target = evolve(target, options=kit.TreeWriteOptions(wrappers="strip"))
+    for part in range(parts):
+        for shard, (saved, metadata) in enumerate(slicer.files(part)):
+            extra = kit.with_rank_state(saved.extra, checkpoint, shard * parts + part)
+            extra = _with_place(slicer, {**stand_ins, **extra}, part, shard) | record
+            if metadata:
+                extra[metadata_key] = metadata
+            saved = evolve(saved, extra=extra, envelope=envelope)
+            tree, _ = kit.tree_from_checkpoint(saved, target, _KEYS)
+            name = naming.name(_in_job(slicer, part)[0], shard)
+            yield PlannedFile(name, kit.plan_torch_save(tree))
 
 
-def _keeps_rng(checkpoint: Checkpoint, parts: int) -> bool:
-    details = Details.of(checkpoint)
-    trackers = details.rng_trackers if details and checkpoint.rank_state else ()
-    return len(trackers) == parts > 1 and all(trackers)
+def _in_job(slicer: Slicer, part: int) -> tuple[int, int]:
+    """A part's number and the count of them in the job, of which it may be the only one read."""
+    details = Details.of(slicer.checkpoint)
+    if details and details.only_part is not None:
+        return details.only_part, details.parts
+    return part, slicer.layout.size("tp")
 
 
-def _with_own_rng(
-    extra: dict[Any, Any], checkpoint: Checkpoint, part: int, parts: int
-) -> dict[Any, Any]:
-    """With rank 0's generator, all model parts would drop out the same attention weights."""
-    details = Details.of(checkpoint)
-    is_resized = checkpoint.layout and checkpoint.layout.world_size != len(checkpoint.rank_state)
-    if details and is_resized and _keeps_rng(checkpoint, parts) and job.rng_trackers(extra):
-        return job.with_extra_state(extra, {"rng_tracker_states": details.rng_trackers[part]})
-    return extra
+def _with_place(slicer: Slicer, extra: Mapping[Any, Any], part: int, shard: int) -> dict[Any, Any]:
+    if not job.section(extra, "distributed_training"):
+        return dict(extra)
+    is_sharded = slicer.shards > 1 or not slicer.members.keys() <= slicer.checkpoint.model.keys()
+    cfg = job.cfg_of_rank(extra["cfg"], *_in_job(slicer, part), shard, slicer.shards, is_sharded)
+    return {**extra, "cfg": cfg}
+
+
+def _as_read_back(slicer: Slicer) -> Checkpoint:
+    checkpoint, flat = slicer.checkpoint, slicer.optimizer()
+    optimizer = checkpoint.optimizer
+    if optimizer and flat:
+        groups = [
+            {**group, "params": [name for key in group["params"] for name in slicer.members[key]]}
+            for group in flat.param_groups
+        ]
+        optimizer = evolve(optimizer, param_groups=groups)
+    return evolve(
+        checkpoint, optimizer=optimizer, extra=_with_place(slicer, checkpoint.extra, 0, 0)
+    )
 
 
 def _record(slicer: Slicer, stand_ins: Mapping[str, Any]) -> Record:
-    checkpoint, layout = slicer.checkpoint, slicer.layout
-    splits = {}
-    if layout.model_axes and not any(Flat.find(tensor) for tensor in checkpoint.model.values()):
-        known = Layout(layout.axes, kit.architecture_rules(checkpoint))
-        for name, tensor in checkpoint.model.items():
-            if name not in checkpoint.aliases:
-                used = layout.placements(name, tensor.ndim).get("tp")
-                if known.uncovered([name]) or known.placements(name, tensor.ndim).get("tp") != used:
-                    splits[name] = used
-    optimizer = slicer.optimizer()
+    checkpoint, optimizer = slicer.checkpoint, slicer.optimizer()
     positions = [str(key) for key in optimizer.keys] if optimizer else []
     is_plain = not optimizer or (
         positions == list(slicer.members) and len(optimizer.param_groups) <= 1
     )
-    return Record(splits, list(stand_ins), None if is_plain else positions)
+    record = Record(stand_ins=list(stand_ins), param_names=None if is_plain else positions)
+    if not stays_flat(checkpoint):
+        return evolve(record, splits=_unknown_splits(checkpoint, slicer.layout))
+    if slicer.units(0) is not None:
+        return record
+    lengths = {
+        key: checkpoint.model[key].numel // slicer.layout.size("tp") for key in slicer.members
+    }
+    return evolve(record, lengths={key: n for key, n in lengths.items() if n % slicer.shards})
+
+
+def _unknown_splits(checkpoint: Checkpoint, layout: Layout) -> dict[str, Split | None]:
+    if not layout.model_axes:
+        return {}
+    known = Layout(layout.axes, kit.architecture_rules(checkpoint))
+    return {
+        name: layout.placements(name, tensor.ndim).get("tp")
+        for name, tensor in checkpoint.model.items()
+        if name not in checkpoint.aliases
+        if known.uncovered([name])
+        or known.placements(name, tensor.ndim) != layout.placements(name, tensor.ndim)
+    }
 
 
 def _naming(details: Details | None, target: Target, parts: int, shards: int) -> Naming:
