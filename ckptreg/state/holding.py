@@ -32,7 +32,9 @@ class Holding:
         if is_dtensor(tensor):
             return Holding(tensor.dtype, tuple(tensor.shape), _dtensor_parts(tensor))
         if _is_instance(tensor, "ShardedTensor", "_shard.sharded_tensor"):
-            return Holding(tensor.dtype, tuple(tensor.size()), _sharded_tensor_parts(tensor))
+            whole = tensor.metadata()  # its other attributes warn that the class is deprecated
+            dtype = whole.tensor_properties.dtype
+            return Holding(dtype, tuple(whole.size), _sharded_tensor_parts(tensor))
         shape = tuple(tensor.shape)
         return Holding(tensor.dtype, shape, [(Box.whole(shape), tensor.detach())], False)
 

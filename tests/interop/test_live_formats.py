@@ -26,10 +26,16 @@ def parallel_job(weights):
     return fully_shard(model, mesh=both["dp"])
 
 
+def write_tensor_parallel(state, folder, assets):
+    ckptreg.write(state, folder / "fairscale", "fairscale", layout="tp=2", assets=assets)
+    ckptreg.write(state, folder / "metaseq", "metaseq", layout="dp=3")
+
+
 def save_and_load(weights, folder):
     model, loaded = parallel_job(weights), {}
     ckptreg.write({"model": model}, folder / "hf", "hf", assets=folder / "assets")
     ckptreg.write({"model": model}, folder / "safetensors", "safetensors")
+    write_tensor_parallel({"model": model}, folder, folder / "assets")
     for fmt in LAYOUTS:
         seen = {"seen": torch.distributed.get_rank()} if fmt == "dtensor" else {}
         ckptreg.write({"model": model, **seen}, folder / fmt, fmt, layout=LAYOUTS[fmt])
@@ -60,6 +66,15 @@ def test_the_job_loads_what_it_saved(saved, fmt):
     model, _, ranks = saved
     for loaded in ranks:
         assert_same_tree(loaded[fmt][1], model.state_dict())
+
+
+def test_reordered_and_flattened_outputs_have_the_bytes_that_one_process_writes(saved, tmp_path):
+    model, folder, _ = saved
+    write_tensor_parallel({"model": model}, tmp_path, folder / "assets")
+    files = [path.relative_to(tmp_path) for path in tmp_path.rglob("*.pt*")]
+    assert len(files) == 5
+    for file in files:
+        assert (folder / file).read_bytes() == (tmp_path / file).read_bytes(), file
 
 
 def test_each_rank_gets_its_own_state_back(saved):

@@ -21,6 +21,8 @@ _NUMBERED = (
 _ROLES = r"model|weights|optim(izer)?|extra|states?|(lr_)?scheduler|rng|random|ema|rank|\.\w+$"
 _CLASSES = (b"DTensor", b"ShardedTensor", b"ShardTensor")
 _GLANCE = 1 << 20  # the pickle comes first in a file, and names its classes early
+_FIRST_READ = 8 << 10
+_NEXT_RECORD = re.compile(rb"PK\x03\x04.{26}[^\0]{1,255}/(byteorder|data/|version)", re.S)
 
 
 def candidates(location: Location, pattern: str | None = None) -> list[RankFiles]:
@@ -46,12 +48,19 @@ def is_chosen(files: RankFiles, location: Location) -> bool:
 def glance(files: RankFiles) -> bytes | None:
     """The name of the class that shares are held in, as far as the first bytes show one."""
     for file in list(files.files.values())[:2]:  # one may be damaged
-        source = file.open()
-        head = source.read(0, min(source.size, _GLANCE))
+        head = _head(file.open())
         found = {head.find(name): name for name in _CLASSES if name in head}
         if found and head.startswith((b"PK", b"\x80")):
             return found[min(found)]
     return None
+
+
+def _head(source: kit.Source) -> bytes:
+    """The first bytes, in growing reads that stop once a zip's first record has ended."""
+    head, limit = b"", min(source.size, _GLANCE)
+    while len(head) < limit and not _NEXT_RECORD.search(head, 1):
+        head += source.read(len(head), min(max(3 * len(head), _FIRST_READ), limit - len(head)))
+    return head
 
 
 def is_verl(files: RankFiles) -> bool:
