@@ -1,6 +1,7 @@
 """Telling a model's architecture and naming convention, and changing the convention."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from attrs import evolve
@@ -9,7 +10,7 @@ from ckptreg.api.blame import blaming
 from ckptreg.architecture.base import HF, Architecture
 from ckptreg.architecture.config import hf_config, normalised
 from ckptreg.architecture.shapes import absent, measured
-from ckptreg.errors import OptionError, UnsupportedError, nearest, some
+from ckptreg.errors import CkptregError, OptionError, UnsupportedError, nearest, some
 from ckptreg.registry import registry
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.notes import Note
@@ -49,6 +50,18 @@ def hidden_convention(checkpoint: Checkpoint) -> str | None:
     return found[1] if found and found != recognise(evolve(checkpoint, convention=None)) else None
 
 
+def with_settings_kept(checkpoint: Checkpoint, source: Checkpoint) -> Checkpoint:
+    """A transform may remove what told the model's settings, such as `cfg` or `rope.freqs`."""
+    if checkpoint is source:
+        return checkpoint
+    with suppress(CkptregError):  # if the settings are needed, the fault shows again there
+        if found := recognise(source):
+            own, known = normalised(found[0].settings(source)), found[0].config(checkpoint)
+            lost = {key: value for key, value in own.items() if key not in known}
+            return evolve(checkpoint, config={**lost, **checkpoint.config})
+    return checkpoint
+
+
 def with_convention(checkpoint: Checkpoint, target: str) -> Checkpoint:
     """The checkpoint under another convention's names and row order, optimizer included."""
     if not (found := recognise(checkpoint)):
@@ -57,6 +70,8 @@ def with_convention(checkpoint: Checkpoint, target: str) -> Checkpoint:
             f"changed to {target}'s. Use --rename, or install a plugin for the architecture."
         )
     family, source = found
+    if not _has_tables(family, source):
+        raise UnsupportedError(f"{family.name} has split rules, and no tables to map names by.")
     if target not in family.tables:
         raise OptionError(
             f"{family.name} has no convention {target!r}. {nearest(target, family.tables)}"
@@ -84,7 +99,8 @@ def with_convention(checkpoint: Checkpoint, target: str) -> Checkpoint:
 def with_any_convention(checkpoint: Checkpoint, accepted: Sequence[str]) -> Checkpoint:
     """The checkpoint in one of the `accepted` conventions, or as it is if its family has none."""
     family, source = recognise(checkpoint) or (None, "")
-    if family and not (source == HF and foreign_type(checkpoint, family)):
+    is_other_model = family and source == HF and foreign_type(checkpoint, family)
+    if family and _has_tables(family, source) and not is_other_model:
         for target in [source] if source in accepted else accepted:
             if target in family.tables:
                 checkpoint = with_convention(checkpoint, target)
@@ -101,7 +117,7 @@ def foreign_type(checkpoint: Checkpoint, family: Architecture) -> str | None:
 def config_file(checkpoint: Checkpoint, name: str) -> tuple[Mapping[str, Any], list[Note]] | None:
     """The content for a file such as `config.json`, if the model's architecture can make it."""
     family, convention = recognise(checkpoint) or (None, "")
-    if family is None or convention not in family.tables or foreign_type(checkpoint, family):
+    if family is None or not _has_tables(family, convention) or foreign_type(checkpoint, family):
         return None
     known = [name for name in checkpoint.model if family.tables[convention].find(name)]
     weights = evolve(
@@ -116,6 +132,10 @@ def config_file(checkpoint: Checkpoint, name: str) -> tuple[Mapping[str, Any], l
     )
 
 
+def _has_tables(family: Architecture, convention: str) -> bool:
+    return bool(family.weights) and convention in family.tables
+
+
 def _checked(checkpoint: Checkpoint, family: Architecture) -> Checkpoint:
     """A model under Hugging Face names, held against its config."""
     config = family.config(checkpoint)
@@ -128,6 +148,7 @@ def _checked(checkpoint: Checkpoint, family: Architecture) -> Checkpoint:
     config = measured(family, config, checkpoint.model)
     notes = []
     if missing := list(absent(family, config, checkpoint.model)):
+        _require_all_experts(checkpoint, family, missing)
         message = f"The model lacks {some(missing)}: a loader will leave them uninitialised."
         notes.append(Note("warning", message))
     find = family.tables[HF].find
@@ -135,6 +156,19 @@ def _checked(checkpoint: Checkpoint, family: Architecture) -> Checkpoint:
         message = f"{family.name} has no {some(others)}: they are kept, and a loader ignores them."
         notes.append(Note("warning", message))
     return evolve(checkpoint, notes=(*checkpoint.notes, *notes))
+
+
+def _require_all_experts(checkpoint: Checkpoint, family: Architecture, missing: list[str]) -> None:
+    """A loader stacks a layer's experts, so a gap among them cannot be left to it."""
+    find = family.tables[HF].find
+
+    def stack_of(name: str) -> object:
+        row, numbers = find(name) or (None, {})
+        return "expert" in numbers and (row, *({**numbers, "expert": 0}).items())
+
+    begun = set(filter(None, map(stack_of, checkpoint.model)))
+    if gaps := [name for name in missing if stack_of(name) in begun]:
+        raise UnsupportedError(f"The experts cannot be filled: the model lacks {some(gaps)}.")
 
 
 def _disagreements(checkpoint: Checkpoint, family: Architecture) -> list[Note]:

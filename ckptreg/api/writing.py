@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 from attrs import evolve
 
 from ckptreg.api.agreement import with_ties_settled
+from ckptreg.api.conventions import with_settings_kept
 from ckptreg.api.layouts import LayoutLike
 from ckptreg.api.model_options import with_model_options
 from ckptreg.api.planning import plan_output
@@ -64,12 +65,13 @@ def convert(
     with session(Settings(**run)) as settings:
         dst, rules = os.fspath(dst), load_rules(rules)
         named = None if dst_fmt is None else registry().writer(dst_fmt)
-        checkpoint = open_checkpoint(src, src_fmt, src_options, rules)
+        checkpoint = source = open_checkpoint(src, src_fmt, src_options, rules)
         template = None if like is None else open_checkpoint(like, rules=rules)
         form, role = (template, "template") if template else (checkpoint, "source")
         offer = named or _own_writer(form, role, public(dst))
         for transform in transforms:
             checkpoint = transform(checkpoint)
+        checkpoint = with_settings_kept(checkpoint, source)
         checkpoint, options = with_model_options(
             checkpoint, offer.item, dst_options or {}, template
         )

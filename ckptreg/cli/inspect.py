@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from ckptreg.api.conventions import recognise
 from ckptreg.api.reading import open_checkpoint
 from ckptreg.cli import flags, terminal
 from ckptreg.containers.rules import load_rules
@@ -47,6 +48,7 @@ def _summary(checkpoint: Checkpoint) -> dict[str, Any]:
     for _, tensor in checkpoint.tensors():
         sizes[tensor.dtype.name] += tensor.nbytes
     untied = [tensor for name, tensor in checkpoint.model.items() if name not in checkpoint.aliases]
+    found = recognise(checkpoint)
     return {
         "path": checkpoint.origin.path,
         "format": checkpoint.origin.format,
@@ -58,6 +60,7 @@ def _summary(checkpoint: Checkpoint) -> dict[str, Any]:
             "elements": sum(tensor.numel for tensor in untied),
             "aliases": dict(checkpoint.aliases),
         },
+        "architecture": found and {"name": found[0].name, "convention": found[1]},
         "bytes_by_dtype": dict(sizes.most_common()),
         "optimizer": checkpoint.optimizer and _optimizer(checkpoint.optimizer),
         "extra": {key: _brief(value) for key, value in checkpoint.extra.items()},
@@ -100,12 +103,13 @@ def _tensor(tensor: Tensor, with_shards: bool) -> dict[str, Any]:
 
 
 def _say_summary(summary: dict[str, Any]) -> None:
-    model, optimizer = summary["model"], summary["optimizer"]
+    model, optimizer, family = summary["model"], summary["optimizer"], summary["architecture"]
     place = f", under {model['key']!r}" if model["key"] else ""
     rows = {
         "format": f"{summary['format']}, because {summary['reason']}",
         "layout": Layout(summary["layout"]),
         "model": f"{model['tensors']} tensors, {model['elements']:,} elements{place}",
+        "architecture": family and "{name}, under {convention} names".format(**family),
         "ties": some(f"{alias} = {name}" for alias, name in model["aliases"].items()),
         "sizes": ", ".join(f"{k} {format_size(n)}" for k, n in summary["bytes_by_dtype"].items()),
         "optimizer": "none",

@@ -1,4 +1,6 @@
 import json
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -186,3 +188,43 @@ def test_a_plugins_tables_interleave_stack_and_pad(tower):
 def test_split_rules_follow_from_the_tables(tower):
     layout = ckptreg.Layout({"tp": 2}, kit.architecture_rules(with_convention(tower, "packed")))
     assert layout.placements("floors.qk.weight", 3) == {"tp": Split(1, heads=2)}
+
+
+def test_a_plugin_with_split_rules_alone_leaves_names_as_they_are(tmp_path):
+    class Plain(Tower):
+        weights, conventions = (), {}
+
+        def convention(self, checkpoint):
+            return "own" if "w" in checkpoint.model else None
+
+        def split_rules(self, checkpoint, convention):
+            return [kit.Rule("w", {"tp": Split(1)})]
+
+    source, remove = (
+        ckptreg.Checkpoint.from_state_dict({"w": arange(2, 2)}),
+        ckptreg.register(Plain()),
+    )
+    try:
+        ckptreg.write(source, tmp_path / "tp", "fairscale", layout="tp=2")
+        ckptreg.write(source, tmp_path / "hf", "hf", config={"model_type": "x"}, strict=True)
+    finally:
+        remove()
+    assert_same_tree(load_full(tmp_path / "tp/consolidated.01.pth"), {"w": arange(2, 2)[:, 1:]})
+    assert list(load_safetensors(tmp_path / "hf")) == ["w"]
+
+
+def test_the_manuals_example_maps_a_model():
+    page = (Path(__file__).parents[2] / "docs/architectures.md").read_text()
+    plugin = ModuleType("example")
+    exec(page.split("```python")[1].split("```")[0], vars(plugin))
+    source = training({"embedding": arange(3, 4), "h.0.qkv": arange(12, 4)}, num_attention_heads=1)
+    remove = ckptreg.register(plugin)
+    try:
+        keys = with_convention(source, "hf").model["blocks.0.k.weight"]
+    finally:
+        remove()
+    assert_same_tree(keys.read(), arange(12, 4)[[4, 6, 5, 7]])
+
+
+def test_inspect_names_the_architecture(cli, tmp_path):
+    assert "llama, under meta names" in cli("inspect", save_meta(tmp_path / "meta")).out

@@ -121,6 +121,11 @@ def test_twelve_experts_stacked_and_one_key_each(tmp_path):
         rest = {k: v for k, v in saved.model.items() if f".experts.{expert}." not in k}
         with pytest.raises(UnsupportedError, match=rf"cannot be filled.*experts\.{expert}\.w1"):
             ckptreg.write(evolve(saved, model=rest), tmp_path / "no", "dcp", names="hf-stacked")
+    short = {k: v[:11] if ".experts." in k else v for k, v in running.model.items()}
+    with pytest.raises(UnsupportedError, match=r"cannot be filled.*experts\.11\.w1"):
+        ckptreg.write(
+            evolve(running, model=short), tmp_path / "no", "hf", assets=tmp_path / "saved"
+        )
 
 
 @pytest.mark.parametrize("model_type", ["gemma", "qwen3", "gpt_neox", "bloom"])

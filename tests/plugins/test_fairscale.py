@@ -193,3 +193,9 @@ def test_llama_without_settings_is_written_with_a_warning(tmp_path):
     report = ckptreg.write(source, tmp_path / "out", "fairscale", layout="tp=2")
     assert "params.json is not written" in said(report, "warning")
     assert_same_tree(ckptreg.read(tmp_path / "out").to_state_dict(), meta_weights())
+
+
+def test_a_stated_theta_reaches_the_sources_params(tmp_path):
+    ckptreg.write(LLAMA3.entry, tmp_path / "out", rope_theta=1e6)
+    params = json.loads((tmp_path / "out/params.json").read_text())
+    assert params == LLAMA3.scalars["params"] | {"rope_theta": 1e6}

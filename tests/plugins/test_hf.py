@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 import ckptreg
 from ckptreg.errors import DamagedError, NotFoundError, OptionError, UnsupportedError
 from tests.support.compare import arange, assert_same_tree
+from tests.support.corpus import Case
 from tests.support.judges import load_safetensors
 from tests.support.llama import meta_weights, said, save_meta
 
@@ -241,3 +242,24 @@ def test_a_broken_params_json_gets_one_clear_error(text, tmp_path):
     (source / "params.json").write_text(text)
     with pytest.raises((DamagedError, OptionError), match=r"params\.json|num_attention_heads"):
         ckptreg.write(source, tmp_path / "out", "hf")
+
+
+@pytest.mark.parametrize(
+    ("case", "flags"),
+    [
+        ("metaseq-mp2-dp3", ["--drop", "extra", "--drop", "optimizer", "--drop", "rank-state"]),
+        ("fairscale-llama2-mp2", ["--exclude", "rope.freqs"]),
+    ],
+)
+def test_settings_outlast_the_state_that_told_them(case, flags, tmp_path, cli):
+    entry = Case(case).entry
+    assert cli("convert", entry, tmp_path / "lean", "--to", "hf", "--strict", *flags).code == 0
+    ckptreg.write(entry, tmp_path / "plain", "hf")
+    assert config_of(tmp_path / "lean") == config_of(tmp_path / "plain")
+
+
+def test_a_recorded_row_order_holds_for_safetensors_beside_a_config(tmp_path):
+    ckptreg.write(save_meta(tmp_path / "meta"), tmp_path / "hf", "hf")
+    ckptreg.write(tmp_path / "hf", tmp_path / "st", "safetensors", names="meta-unpermuted")
+    ckptreg.write(tmp_path / "st", tmp_path / "back", "hf")
+    assert_same_tree(load_safetensors(tmp_path / "back"), load_safetensors(tmp_path / "hf"))

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from attrs import evolve, frozen
 
@@ -15,6 +15,7 @@ from ckptreg_plugins.fairscale import faults
 from ckptreg_plugins.fairscale.names import CHECKLIST, EMBEDDING, FORMAT, PARAMS, RANK_FILES
 
 _LLAMA2_THETA = 10000
+_CHANGEABLE = {"rope_theta": "rope_theta", "norm_eps": "rms_norm_eps", "vocab_size": "vocab_size"}
 
 
 @frozen(kw_only=True)
@@ -90,8 +91,12 @@ def _require_even(checkpoint: Checkpoint, layout: Layout) -> None:
 def _params(
     checkpoint: Checkpoint, layout: Layout, options: WriteOptions
 ) -> tuple[list[PlannedFile], Sequence[Note]]:
-    """The source's `params.json` as it is, or else one made from what is known of the model."""
+    """The source's `params.json`, or else one made from what is known of the model."""
     if own := checkpoint.side_files.get(PARAMS):
+        if changes := _outdated(checkpoint):
+            listed = kit.some(f"{key} {value}" for key, value in changes.items())
+            note = Note("info", f"{PARAMS} is brought up to date: {listed}.")
+            return [_params_file({**faults.params(checkpoint), **changes})], [note]
         return [PlannedFile(PARAMS, [own.read()])], ()
     try:
         made = kit.config_file(checkpoint, PARAMS)
@@ -104,7 +109,22 @@ def _params(
     is_llama2 = (split.dim if split else options.embedding_dim) == 1
     if is_llama2 and params.get("rope_theta") == _LLAMA2_THETA:
         del params["rope_theta"]  # Llama 2's code has it built in, and refuses the key
-    return [PlannedFile(PARAMS, [json.dumps(params).encode() + b"\n"])], notes
+    return [_params_file(params)], notes
+
+
+def _outdated(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What was stated, or has changed in `config.json` while `params.json` travelled with it."""
+    saved, config = faults.params(checkpoint), checkpoint.config
+    implied = {"rope_theta": _LLAMA2_THETA, **saved} if "n_heads" in saved else {}
+    return {
+        key: config[setting]
+        for key, setting in _CHANGEABLE.items()
+        if setting in config and implied.get(key, -1) not in (-1, config[setting])
+    }
+
+
+def _params_file(params: Mapping[str, Any]) -> PlannedFile:
+    return PlannedFile(PARAMS, [json.dumps(params).encode() + b"\n"])
 
 
 def _write_checklist(names: Sequence[str], path: Path) -> None:

@@ -24,7 +24,7 @@ class HfReader(kit.Reader):
         configs = folder.children(r"config\.json")
         if not entry or not configs or "model_type" not in configs[0].read_text():
             return None
-        if _holds_training_state(folder):
+        if _is_plain_safetensors(folder):
             return None
         shared = folder is location and folder.children(_TRAINING_STATE)
         confidence = Confidence.FORMAT if shared else Confidence.DIALECT
@@ -57,7 +57,9 @@ class HfReader(kit.Reader):
         return kit.with_tied_head(checkpoint)
 
 
-def _holds_training_state(folder: Location) -> bool:
+def _is_plain_safetensors(folder: Location) -> bool:
     """Whether the `safetensors` format wrote it, and the config only travelled along."""
+    if any(file.read_json().get("format") != FORMAT for file in folder.children(r"ckptreg\.json")):
+        return True
     firsts = folder.children(r"model(-0*1-of-\d+)?\.safetensors")
     return any("ckptreg" in kit.load_safetensors(file.open())[1] for file in firsts)

@@ -13,6 +13,7 @@ from ckptreg.toolkit import Checkpoint, Note, Plan, PlannedFile, Target
 from ckptreg_plugins.hf.files import CONFIG, FORMAT, WEIGHT_FILES
 
 _ADAPTER = re.compile(r"(^|[._])lora([._]|$)|\.base_layer\.|\.modules_to_save\.", re.I)
+_TOKENIZER = re.compile(r"tokenizer|vocab|spiece|preprocessor", re.I)
 _HEAD = "lm_head.weight"
 _TIED = "tie_word_embeddings"
 _MODEL_DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -41,6 +42,8 @@ class HfWriter(kit.Writer):
         if given and "model_type" not in given:
             notes.append(Note("dropped", f"The source's {CONFIG} is no model's, and is replaced."))
         notes += _agree_on_tie(checkpoint, config) + _dtype_notes(checkpoint, config)
+        if not any(_TOKENIZER.match(name) for name in checkpoint.side_files):
+            notes.append(Note("info", "There is no tokenizer. -w assets=DIR adds one."))
         checkpoint = evolve(checkpoint, config=config)
 
         left_out = _tied_embeddings(checkpoint)

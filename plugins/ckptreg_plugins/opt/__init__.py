@@ -14,7 +14,7 @@ class Opt(kit.Architecture):
     model_types = ("opt",)
     weights = tables.WEIGHTS
     conventions = tables.CONVENTIONS
-    buffers = ("decoder.version",)
+    buffers = ("decoder.version", "decoder.embed_positions._float_tensor")
 
     def convention(self, checkpoint: Checkpoint) -> str | None:
         # BART's and Whisper's decoders have the same names, and cross-attention besides.
