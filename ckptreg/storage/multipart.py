@@ -9,7 +9,7 @@ from typing import Any
 from attrs import frozen
 
 from ckptreg.errors import CkptregError, NotFoundError, StorageError
-from ckptreg.storage.client import Blocks
+from ckptreg.storage.client import Blocks, DeniedError, OutageError
 from ckptreg.storage.s3 import S3Client, split
 
 LEAST_PART = 5 << 20
@@ -49,6 +49,8 @@ class Upload:
 
         try:
             return self.client.attempt("write", self.path, request)
+        except (DeniedError, OutageError) as error:
+            raise type(error)(f"{error} Any parts already sent are kept for --resume.") from None
         except NotFoundError:
             if not self.is_complete():
                 raise

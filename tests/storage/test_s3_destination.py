@@ -112,7 +112,7 @@ def test_a_failed_upload_is_resumed_or_aborted(resume, large, bucket, proxy, tmp
     options = {"dst_fmt": "safetensors", "jobs": 1}
     ckptreg.convert(large, tmp_path / "out", **options)
     proxy.fault = lambda request: 500 if request.part > 2 else None
-    with pytest.raises(StorageError):
+    with pytest.raises(StorageError, match="kept for --resume"):
         ckptreg.convert(large, bucket.url("out"), **options)
     assert bucket.unfinished_uploads() == ["out/model.safetensors"]
 
