@@ -50,7 +50,7 @@ def test_every_format_is_refused_until_finished_and_then_has_a_local_runs_bytes(
     visible = [key for key in bucket.keys("out/") if ".ckptreg-" not in key]
     assert {key[4:] for key in visible} == local_files(tmp_path / "out").keys() - {last}
     for key in ["out", *visible[:2]]:
-        with pytest.raises(ckptreg.CkptregError, match=r"is unfinished|did not finish"):
+        with pytest.raises(DamagedError, match="is unfinished"):
             ckptreg.read(bucket.url(key))
 
     heal(proxy)
