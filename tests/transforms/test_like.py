@@ -8,8 +8,8 @@ from torch import nn
 import ckptreg
 from ckptreg import Checkpoint, transforms
 from tests.support.compare import arange, assert_same_tree, labelled
-from tests.support.corpus import cases
-from tests.support.judges import load_dcp, load_full
+from tests.support.corpus import Case, cases
+from tests.support.judges import load_dcp, load_full, load_safetensors
 
 of = Checkpoint.from_state_dict
 
@@ -230,3 +230,28 @@ def test_any_real_checkpoint_is_a_template(tmp_path, case):
     assert shards(out) == shards(template)
     if case.options:  # the files are as nameless as the template's
         assert shards(ckptreg.read(tmp_path / "out")) == shards(ckptreg.read(case.entry))
+
+
+def test_llama_goes_to_metas_form_and_back(tmp_path):
+    case = Case("fairscale-llama3-mp4")
+    weights = {k.removeprefix("model/"): v for k, v in case.expected("expected_hf").items()}
+    ckptreg.convert(of(weights), tmp_path / "meta", like=case.entry)  # the heads are the template's
+    for file in case.entry.glob("*.pth"):
+        assert_same_tree(load_full(tmp_path / "meta" / file.name), load_full(file))
+
+    blank = of({name: torch.zeros_like(tensor) for name, tensor in weights.items()})
+    assets = {"config": case.folder / "expected_hf_config.json", "assets": case.entry}
+    ckptreg.write(blank, tmp_path / "template", "hf", **assets)
+    ckptreg.convert(case.entry, tmp_path / "hf", like=tmp_path / "template")
+    assert_same_tree(load_safetensors(tmp_path / "hf"), weights)
+
+
+def test_a_bf16_deepspeed_run_goes_on_in_fp16(tmp_path):
+    source, template = Case("deepspeed-zero2-bf16-w3"), Case("deepspeed-zero1-fp16-w2").read()
+    ckptreg.convert(source.entry, tmp_path / "out", like=template)
+    out, truth = ckptreg.read(tmp_path / "out"), source.expected()
+    assert out.optimizer.extra == template.optimizer.extra
+    for name in out.optimizer.state:
+        master = truth[f"optim/{name}/master"]
+        assert_same_tree(out.optimizer.masters[name].read(), master)
+        assert_same_tree(out.model[name].read(), master.half())

@@ -26,9 +26,11 @@ def with_extra_like(source: Checkpoint, template: Checkpoint, findings: Findings
 
     optimizer = source.optimizer
     if optimizer and template.optimizer:
-        _note_unused(optimizer.extra, template.optimizer.extra, findings)
-        extra = _filled(template.optimizer.extra, optimizer.extra, findings)
-        optimizer = evolve(optimizer, extra=extra)
+        form = template.optimizer.extra
+        # Half of one kind of loss scaler and half of another would be neither.
+        own = optimizer.extra if _outline(form) <= _outline(optimizer.extra) else {}
+        _note_unused(optimizer.extra, form if own else {}, findings)
+        optimizer = evolve(optimizer, extra=_filled(form, own, findings))
     for name in template.side_files:
         if name not in source.side_files:
             findings.add("info", "Files from the template: {}.", name)
@@ -67,6 +69,10 @@ def _note_unused(
             _note_unused(value, form[key], findings, (*path, key))
         elif key not in form or not _can_stand_for(value, form[key]):
             findings.add("dropped", "The template has no place for {}.", trees.dotted((*path, key)))
+
+
+def _outline(state: Mapping[Any, Any]) -> set[trees.Path]:
+    return {path for path, _ in trees.walk(dict(state))}
 
 
 def _are_tables(value: Any, form: Any) -> bool:
