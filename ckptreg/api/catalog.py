@@ -34,7 +34,8 @@ class Format:
             "read_options": describe_options(reader.Options) if reader else None,
             "write_options": _write_options(writer) if writer else None,
             "abilities": {
-                k: sorted(v) if isinstance(v, frozenset) else v for k, v in abilities.items()
+                k: sorted(v) if isinstance(v, frozenset | tuple) else v
+                for k, v in abilities.items()
             },
         }
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from attrs import evolve, fields_dict, frozen
@@ -65,6 +66,10 @@ def with_model_options(
     asked = make_options(ModelOptions, given, f"{writer.name} writer")
     checkpoint = described(checkpoint, asked)
     rest = {key: value for key, value in options.items() if key not in given}
+    for key in rest.keys() - fields_dict(writer.Options).keys():
+        # The writer's own error would offer only its own options.
+        if close := get_close_matches(key, ours, n=1, cutoff=0.8):
+            raise OptionError(f"There is no write option {key!r}. Did you mean {close[0]!r}?")
     if template:
         if asked.names not in (None, KEEP):
             raise OptionError(

@@ -127,7 +127,11 @@ def test_a_row_order_that_names_do_not_show_is_recorded(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"names": "torchtitn"}, "Did you mean 'torchtitan'"), ({"source_names": "hf"}, "are meta's")],
+    [
+        ({"names": "torchtitn"}, "Did you mean 'torchtitan'"),
+        ({"source_names": "hf"}, "are meta's"),
+        ({"name": "hf"}, "Did you mean 'names'"),
+    ],
 )
 def test_a_wrong_convention_is_refused(options, message, tmp_path):
     with pytest.raises(OptionError, match=message):

@@ -199,3 +199,14 @@ def test_a_stated_theta_reaches_the_sources_params(tmp_path):
     ckptreg.write(LLAMA3.entry, tmp_path / "out", rope_theta=1e6)
     params = json.loads((tmp_path / "out/params.json").read_text())
     assert params == LLAMA3.scalars["params"] | {"rope_theta": 1e6}
+
+
+def test_equal_files_of_ours_are_refused_unless_the_model_is_constant(tmp_path):
+    out = tmp_path / "out"
+    ckptreg.write(LLAMA3.entry, out)
+    shutil.copy(out / "consolidated.01.pth", out / "consolidated.02.pth")
+    with pytest.raises(DamagedError, match="copied over"):
+        ckptreg.read(out)
+    ones = ckptreg.Checkpoint.from_state_dict({"w": torch.ones(8)})
+    ckptreg.write(ones, tmp_path / "ones", "fairscale", layout="tp=4", rules={"w": {"tp": 0}})
+    assert ckptreg.read(tmp_path / "ones").model["w"].shape == (8,)

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Checkpoint, Location, Note
+from ckptreg.toolkit import Checkpoint, Location, Note, Tensor
 from ckptreg_plugins.fairscale.names import CHECKLIST, PARAMS, RANK_FILES
 
 # Its rows are the model's width, and its columns one rank's share of all heads.
 _ATTENTION_OUTPUT = "layers.0.attention.wo.weight"
+_SAMPLE = 64  # elements
 
 
 def params(checkpoint: Checkpoint) -> Mapping[str, Any]:
@@ -69,8 +70,10 @@ def require_all_ranks(files: kit.RankFiles, first: Checkpoint) -> None:
         files.complete(width // piece.shape[1])
 
 
-def duplicates(files: Sequence[Location], listed: Mapping[int, str]) -> list[Note]:
-    """Equal files may be right for a constant model, so only further evidence refuses them."""
+def duplicates(
+    files: Sequence[Location], listed: Mapping[int, str], pieces: Sequence[Tensor]
+) -> list[Note]:
+    """`pieces` are a rank's parts of split tensors. If those are constant, files may be equal."""
     seen: dict[Any, int] = {}
     notes = []
     for rank, (root, checksums) in enumerate(files[0].map(_contents, files)):
@@ -78,10 +81,16 @@ def duplicates(files: Sequence[Location], listed: Mapping[int, str]) -> list[Not
         if twin != rank:
             message = f"{files[rank]} has the same content as {files[twin].name}"
             # torch names the folder in a zip after the file that it was asked to write.
-            if root.startswith("consolidated.") or listed.get(rank) != listed.get(twin):
+            is_named = root.startswith("consolidated.") or listed.get(rank) != listed.get(twin)
+            if is_named or any(map(_varies, pieces)):
                 raise kit.DamagedError(f"{message}: one was copied over the other.")
             notes.append(Note("warning", f"{message}. Was one copied over the other?"))
     return notes
+
+
+def _varies(piece: Tensor) -> bool:
+    start, size = piece.flatten()[:_SAMPLE].tobytes(), piece.dtype.itemsize
+    return start[size:] != start[:-size]
 
 
 def _contents(file: Location) -> tuple[str, tuple[int, ...]]:

@@ -57,6 +57,7 @@ class FairscaleReader(kit.Reader):
         aliases = {
             alias: name for alias, name in first.aliases.items() if model[alias] == model[name]
         }
+        pieces = [piece for name, piece in first.model.items() if piece.shape != model[name].shape]
         return evolve(
             first,
             model=model,
@@ -64,7 +65,7 @@ class FairscaleReader(kit.Reader):
             extra=extra,
             rank_state=rank_state,
             layout=layout,
-            notes=(*first.notes, *faults.duplicates(files, listed)),
+            notes=(*first.notes, *faults.duplicates(files, listed, pieces)),
         )
 
 
