@@ -62,38 +62,14 @@ def diff(
     **run: Unpack[ReadingOptions],
 ) -> Diff:
     """Compare model, optimizer and extra state: bit for bit, unless a tolerance is given."""
-    settings = Settings(**run)
-    return compare(
-        open_checkpoint(a),
-        open_checkpoint(b),
-        settings,
-        atol=atol,
-        rtol=rtol,
-        ignore_dtype=ignore_dtype,
-        only=only,
-        exclude=exclude,
-    )
-
-
-def compare(
-    a: Checkpoint,
-    b: Checkpoint,
-    settings: Settings,
-    *,
-    atol: float | None = None,
-    rtol: float | None = None,
-    ignore_dtype: bool = False,
-    only: Globs = (),
-    exclude: Globs = (),
-) -> Diff:
-    """`diff`, for checkpoints that are open and a run whose settings are made."""
     from ckptreg.engine.compare import Difference, Tolerance, comparing
     from ckptreg.engine.survey import Job, survey
 
     if not all(bound is None or bound >= 0 for bound in (atol, rtol)):
         raise OptionError("A tolerance must be a number, and not negative.")
     tolerance = None if atol is None and rtol is None else Tolerance(atol or 0, rtol or 0)
-    left, right = (dict(_leaves(contents(each))) for each in _keyed_alike(a, b))
+    settings, both = Settings(**run), _keyed_alike(open_checkpoint(a), open_checkpoint(b))
+    left, right = (dict(_leaves(contents(each))) for each in both)
     paths = in_scope(list(left | right), only, exclude)
 
     found: dict[trees.Path, list[Mismatch]] = {}
