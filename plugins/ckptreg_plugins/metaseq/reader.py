@@ -87,7 +87,7 @@ class MetaseqReader(kit.Reader):
         return evolve(
             outline,
             model=_with_aliases(model, aliases),
-            aliases=aliases,
+            aliases=_declared_ties(first, model) | dict(aliases),
             optimizer=optimizer,
             extra=extra,
             rank_state=rank_state,
@@ -108,11 +108,19 @@ def _outline(file: ShardFile, contents: Contents) -> Checkpoint:
             model[key] = tensor
     aliases = dict(saved.aliases)
     aliases |= {a: name for u in contents.units.values() for a, name in u.shared.items()}
-    if opt_order.is_tied(job.section(saved.extra, "model")) and opt_order.EMBEDDING in model:
+    for alias, name in _declared_ties(file, model).items():
         # consolidate_fsdp_shards.py leaves the alias out, or writes part 0's rows of it.
-        aliases[opt_order.OUTPUT] = opt_order.EMBEDDING
+        if alias not in model or model[alias].shape != model[name].shape:
+            aliases[alias] = name
     aliases = {alias: name for alias, name in aliases.items() if name in model}
     return evolve(saved, model=_with_aliases(model, aliases), aliases=aliases)
+
+
+def _declared_ties(file: ShardFile, model: Mapping[str, Tensor]) -> dict[str, str]:
+    is_tied = opt_order.is_tied(job.section(file.saved.extra, "model"))
+    return (
+        {opt_order.OUTPUT: opt_order.EMBEDDING} if is_tied and opt_order.EMBEDDING in model else {}
+    )
 
 
 def _stored(model: Mapping[str, Tensor], aliases: Mapping[str, str]) -> dict[str, Tensor]:

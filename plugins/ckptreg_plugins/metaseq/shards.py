@@ -22,6 +22,7 @@ class ShardFile:
     saved: Checkpoint
     """The file's tree, taken apart as if it stood alone."""
     metadata_key: Any
+    metadata: Mapping[str, Any] | None
 
     @staticmethod
     def load(location: Location, options: kit.TreeReadOptions) -> "ShardFile":
@@ -30,15 +31,12 @@ class ShardFile:
             raise kit.UnsupportedError(f"{location} holds {tree!r:.80}, not a state dict.")
         if options.optimizer_key is None and kit.settings_of(tree.get(_OPTIMIZER)):
             options = evolve(options, optimizer_key=_OPTIMIZER)
-        saved = kit.checkpoint_from_tree(tree, options)
+        key = next((key for key, node in tree.items() if metadata.is_metadata(node)), None)
+        # The metadata is most of a file's objects, and need not be searched for a model.
+        saved = kit.checkpoint_from_tree(tree if key is None else {**tree, key: None}, options)
         if not saved.model:
             raise kit.UnsupportedError(f"{location} holds no model. Try -r model_key=KEY.")
-        keys = (key for key, node in saved.extra.items() if metadata.is_metadata(node))
-        return ShardFile(location, saved, next(keys, None))
-
-    @property
-    def metadata(self) -> Mapping[str, Any] | None:
-        return None if self.metadata_key is None else self.saved.extra[self.metadata_key]
+        return ShardFile(location, saved, key, None if key is None else tree[key])
 
     @property
     def rank(self) -> int | None:

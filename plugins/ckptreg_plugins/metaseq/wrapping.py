@@ -14,6 +14,7 @@ from ckptreg_plugins.metaseq.memory import Details
 from ckptreg_plugins.metaseq.options import WriteOptions
 
 _USUAL_BUFFERS = (opt_order.VERSION, "*running_mean", "*running_var", "*inv_freq", "*rope.freqs")
+_FROZEN_PARAMETERS = ("weight", "bias")
 _LAYER = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)")
 _ROOT = "flat_param_0"
 
@@ -86,7 +87,7 @@ def _buffers(checkpoint: Checkpoint, stored: Sequence[str], globs: str | None) -
         name
         for name in stored
         if name not in trained
-        if (optimizer and globs is None)
+        if (optimizer and globs is None and not name.endswith(_FROZEN_PARAMETERS))
         or checkpoint.model[name].dtype.kind not in ("float", "complex")
         or any(fnmatch.fnmatchcase(name, glob) for glob in (opt_order.VERSION, *patterns))
     }

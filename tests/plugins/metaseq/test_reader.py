@@ -171,6 +171,18 @@ def test_a_partial_alias_from_the_consolidation_script_is_ignored(tmp_path):
     assert_same_tree(labelled(ckptreg.read(file)), Case("metaseq-consolidated").expected())
 
 
+def test_an_output_weight_that_belies_its_tie_is_kept(tmp_path):
+    file, output = (
+        copied("consolidated", tmp_path) / "consolidated.pt",
+        "decoder.output_projection.weight",
+    )
+    with edited(file) as saved:
+        saved["model"][output] = arange(24, 16, dtype=torch.float16)
+    report = ckptreg.convert(file, tmp_path / "out.pt", "metaseq", "fsdp-full")
+    assert any("but differs" in note.message for note in report.notes)
+    assert torch.equal(load_shard(tmp_path / "out.pt")["model"][output], saved["model"][output])
+
+
 @pytest.mark.parametrize("shards", [1, 2])
 def test_moments_that_reshard_fsdp_left_flat_and_padded(shards, tmp_path):
     """That tool cuts them at other offsets than the weights, or leaves them flat beside named."""

@@ -207,6 +207,18 @@ def test_the_units_can_be_chosen(options, held, tmp_path):
     assert {k: v.tolist() for k, v in row(tmp_path, 0, 1)[0]["model"].items()} == held
 
 
+def test_a_frozen_layer_is_sliced_and_has_no_position_in_the_optimizer(tmp_path):
+    model = {"0.weight": arange(4), "1.weight": arange(4) + 4, "1.mask": arange(4)}
+    state = {"1.weight": {"exp_avg": arange(4) + 8}}
+    optimizer = {"state": state, "param_groups": [{"params": ["1.weight"]}]}
+    source = ckptreg.Checkpoint.from_state_dict({"model": model, "optimizer": optimizer})
+    ckptreg.write(source, tmp_path, "metaseq", layout="dp=2", strict=True, verify=True)
+    saved = row(tmp_path, 0, 2)[1]
+    held = {"0.flat_param_0": [2, 3], "1.flat_param_0": [6, 7], "1.mask": [0, 1, 2, 3]}
+    assert {key: value.tolist() for key, value in saved["model"].items()} == held
+    assert saved["last_optimizer_state"]["state"][0]["exp_avg"].tolist() == [10, 11]
+
+
 def test_opt_from_hugging_face_gets_the_trainers_order_and_bookkeeping(tmp_path):
     weights = {k.removeprefix("model/"): v for k, v in TRAINED.expected("expected_hf").items()}
     weights["lm_head.weight"] = weights["model.decoder.embed_tokens.weight"]
