@@ -67,17 +67,29 @@ def is_verl(files: RankFiles) -> bool:
     return re.fullmatch(VERL, files.prefix, re.I) is not None
 
 
+def companions(files: RankFiles, sets: Sequence[RankFiles]) -> list[RankFiles]:
+    """Those of `sets` that the same ranks saved at the same time, to judge by their names."""
+
+    def is_companion(other: RankFiles) -> bool:
+        names = [each.prefix.lower() for each in (files, other)]
+        ranked = all("rank" in name or re.fullmatch(ACCELERATE, name) for name in names)
+        alike = other.files.keys() == files.files.keys()
+        if _run(other) == _run(files):
+            return ranked or alike
+        return ranked and alike and _numbers(_run(other)) == _numbers(_run(files))
+
+    return list(filter(is_companion, sets))
+
+
 def checkpoint_files(location: Location, pattern: str | None) -> list[RankFiles]:
     """The sets that belong together: the model's, the optimizer's and those of other state."""
     # A location of its own, as what is only glanced at is no part of the checkpoint.
     sets = candidates(Location(location.path, location.store), pattern)
     leaders = [files for files in sets if pattern or is_verl(files) or glance(files)]
-    if location.is_file():
-        # The file may be of a set with nothing sharded in it.
-        wanted = {_run(files) for files in sets if is_chosen(files, location)}
-        chosen = [files for files in leaders if _run(files) in wanted]
-    else:
-        chosen = [files for files in leaders if is_chosen(files, location)]
+    named = [files for files in sets if is_chosen(files, location)]
+    chosen = [files for files in named if files in leaders]
+    if not chosen and not location.is_dir():  # a file with nothing sharded in it
+        chosen = [leader for files in named for leader in companions(files, leaders)]
     runs = {_run(files): files for files in reversed(chosen)}
     if not runs:
         raise kit.NotFoundError(
@@ -88,15 +100,9 @@ def checkpoint_files(location: Location, pattern: str | None) -> list[RankFiles]
         firsts = kit.some(sorted(files.first.name for files in runs.values()), 20)
         raise kit.OptionError(f"{location} holds several checkpoints. Give one of: {firsts}.")
     ((run, leader),) = runs.items()
-
-    def belongs(files: RankFiles) -> bool:
-        if files in leaders:
-            return _run(files) == run
-        alike = "rank" in files.prefix.lower() and _numbers(_run(files)) == _numbers(run)
-        near = _run(files) == run or (alike and files.files.keys() == leader.files.keys())
-        return near and kit.is_torch_save(files.first.open())
-
-    names = {str(files) for files in sets if belongs(files)}
+    names = {str(files) for files in leaders if _run(files) == run}
+    plain = companions(leader, [files for files in sets if files not in leaders])
+    names |= {str(files) for files in plain if _is_pickled(files)}
     return [files for files in candidates(location, pattern) if str(files) in names]
 
 
@@ -110,3 +116,7 @@ def _run(files: RankFiles) -> str:
 
 def _numbers(text: str) -> list[str]:
     return re.findall(r"\d+", text)
+
+
+def _is_pickled(files: RankFiles) -> bool:
+    return any(kit.is_torch_save(file.open()) for file in list(files.files.values())[:2])

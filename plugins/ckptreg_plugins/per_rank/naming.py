@@ -96,11 +96,13 @@ def parts_of(sets: Sequence[RankFiles], saved: Sequence[Sequence[Any]]) -> list[
         if all(isinstance(each, dict) for each in trees):
             keys = tuple(dict.fromkeys(key for each in trees for key in each))
             nested = any(isinstance(value, dict) for value in tree.values())
-            if "param_groups" in tree or ("optim" in name and not nested):
+            if len(sets) == 1:
+                key, part = None, evolve(part, keys=keys)
+            elif "param_groups" in tree or ("optim" in name and not nested):
                 key = key if "optimizer" in taken else "optimizer"
             elif re.search("model|weights", name) and not _holds_a_model(tree):
                 key = key if "model" in taken or "ema" in name else "model"
-            elif taken.isdisjoint(keys) and (len(sets) == 1 or nested or "extra" in name):
+            elif taken.isdisjoint(keys) and (nested or "extra" in name):
                 key, part = None, evolve(part, keys=keys)
         if key in taken:
             key = str(files)

@@ -37,9 +37,10 @@ class _Reader(kit.Reader):
         sets = files.candidates(location)
         chosen = [each for each in sets if files.is_chosen(each, location)]
         verl = next(filter(files.is_verl, chosen), None)
-        # Any of verl's files stands for the checkpoint, be there nothing sharded in it.
-        beside = [s for s in sets if verl and s.prefix.endswith(verl.prefix.partition("size")[2])]
-        for each in [*chosen, *beside][:_SETS_GLANCED]:
+        # Any of its files stands for the checkpoint, be there nothing sharded in that one.
+        if chosen and not location.is_dir():
+            chosen += files.companions(chosen[0], sets)
+        for each in sorted(chosen, key=lambda each: "model" not in each.prefix)[:_SETS_GLANCED]:
             if kind := files.glance(each):
                 ours = (kind == b"ShardedTensor") == self.sharded_tensors
                 return Match(Confidence.FORMAT, f"{each} hold {kind.decode()}s") if ours else None

@@ -75,7 +75,9 @@ class RankWriter(kit.Writer, ABC):
         slices = _sliced_optimizer(checkpoint, target)
         named = evolve(checkpoint, optimizer=None) if slices else checkpoint
         named = self.flattened(named, target)
-        kit.require_rules(named, layout)
+        places = [place for _, place in Saved.of(checkpoint).places.values()]
+        if not (target.keeps_layout and places and None not in places):
+            kit.require_rules(named, layout)
         sharder = self.sharder(named, target)
         sharded, notes = with_shards(named, target, sharder)
         if slices:
