@@ -10,8 +10,8 @@ from attrs import frozen
 from ckptreg.api.agreement import labelled_replicas
 from ckptreg.api.detection import detect
 from ckptreg.api.reading import Readable, open_checkpoint
+from ckptreg.api.rules import RulesLike, load_rules
 from ckptreg.api.scope import Globs, ReadingOptions, label_of, matched
-from ckptreg.containers.rules import RulesLike, load_rules
 from ckptreg.containers.safetensors import load_safetensors
 from ckptreg.containers.torch_save import load_torch_save
 from ckptreg.engine.settings import Settings

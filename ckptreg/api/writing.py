@@ -14,7 +14,7 @@ from ckptreg.api.model_options import with_model_options
 from ckptreg.api.planning import plan_output
 from ckptreg.api.reading import Readable, open_checkpoint
 from ckptreg.api.report import Report
-from ckptreg.containers.rules import RulesLike, load_rules
+from ckptreg.api.rules import RulesLike, load_rules
 from ckptreg.contract import Writer
 from ckptreg.engine.settings import Progress, Settings
 from ckptreg.errors import OptionError

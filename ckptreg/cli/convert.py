@@ -6,9 +6,10 @@ from cyclopts import Parameter
 
 import ckptreg
 from ckptreg.api.reading import Readable, open_checkpoint
+from ckptreg.api.rules import load_rules
 from ckptreg.cli import flags, ranks, terminal
+from ckptreg.cli.fsdp_flags import FsdpFlags
 from ckptreg.cli.transform_flags import TransformFlags
-from ckptreg.containers.rules import load_rules
 from ckptreg.engine.settings import DEFAULT_MEMORY
 from ckptreg.errors import OptionError
 from ckptreg.sizes import format_size
@@ -39,6 +40,7 @@ def convert(
         list[str] | None,
         Parameter(name=["-w", "--write-option"], help="KEY=VALUE for the writer. May be repeated."),
     ] = None,
+    fsdp: FsdpFlags | None = None,
     changes: TransformFlags | None = None,
     strict: Annotated[bool, Parameter(help="Refuse if there would be any warning.")] = False,
     dry_run: Annotated[bool, Parameter(help="Plan and check, but write nothing.")] = False,
@@ -63,6 +65,7 @@ def convert(
         raise OptionError("--like-option is for the template of --like, which is not given.")
     if like is not None and changes and changes.dtype:
         raise OptionError("The template decides the dtypes. Leave out --dtype or --like.")
+    fsdp = fsdp or FsdpFlags()
     template: Readable | None = like
     if like is not None and like_option:
         options = flags.pairs("--like-option", like_option)
@@ -73,11 +76,11 @@ def convert(
             dst,
             src_fmt,
             to,
-            layout=layout,
+            layout=fsdp.layout(layout),
             rules=rules or (),
             src_options=flags.pairs("-r", read_options),
             dst_options=flags.pairs("-w", write_options),
-            transforms=changes.transforms() if changes else (),
+            transforms=[*(changes.transforms() if changes else ()), *fsdp.transforms()],
             like=template,
             strict=strict,
             dry_run=dry_run,

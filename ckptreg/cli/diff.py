@@ -8,8 +8,8 @@ from cyclopts import Parameter
 import ckptreg
 from ckptreg.api.diffing import Diff
 from ckptreg.api.reading import open_checkpoint
+from ckptreg.api.rules import load_rules
 from ckptreg.cli import flags, terminal
-from ckptreg.containers.rules import load_rules
 from ckptreg.engine.settings import DEFAULT_MEMORY
 from ckptreg.sizes import format_size
 

@@ -6,8 +6,8 @@ from cyclopts import Parameter
 
 import ckptreg
 from ckptreg.api.reading import open_checkpoint
+from ckptreg.api.rules import load_rules
 from ckptreg.cli import flags, terminal
-from ckptreg.containers.rules import load_rules
 from ckptreg.engine.settings import DEFAULT_MEMORY
 
 

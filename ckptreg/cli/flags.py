@@ -14,7 +14,10 @@ ReadOptions = Annotated[
     list[str] | None,
     Parameter(name=["-r", "--read-option"], help="KEY=VALUE for the reader. May be repeated."),
 ]
-Rules = Annotated[str | None, Parameter(help="A TOML file that says how tensors are split.")]
+Rules = Annotated[
+    str | None,
+    Parameter(help="How tensors are split: a TOML file, or a checkpoint with full shapes."),
+]
 OnlyLabels = Annotated[
     list[str] | None, Parameter(help="Only what matches a glob, such as model or 'layers.0.*'.")
 ]

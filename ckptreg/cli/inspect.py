@@ -7,8 +7,8 @@ from cyclopts import Parameter
 
 from ckptreg.api.conventions import recognise
 from ckptreg.api.reading import open_checkpoint
+from ckptreg.api.rules import load_rules
 from ckptreg.cli import flags, terminal
-from ckptreg.containers.rules import load_rules
 from ckptreg.errors import some
 from ckptreg.sizes import format_size
 from ckptreg.state import trees

@@ -7,12 +7,15 @@ import pickle
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 from attrs import frozen
 
 from ckptreg.errors import UnsupportedError
 from ckptreg.state.foreign import Foreign, Global, Size
+
+_LONG = 64
 
 
 @frozen
@@ -104,8 +107,11 @@ class _Pickler:
     def _tuple(self, items: tuple[Any, ...]) -> None:
         if len(items) > 3:
             self.out += pickle.MARK
-        for item in items:
-            self.save(item)
+        if len(items) > _LONG and set(map(type, items)) == {int}:
+            self.out += _integers(items)
+        else:
+            for item in items:
+                self.save(item)
         self.out += _TUPLES[min(len(items), 4)]
 
     def _items(self, items: list[Any]) -> None:
@@ -136,9 +142,17 @@ class _Pickler:
             self.out += pickle.BUILD
 
 
+@lru_cache(maxsize=2)
+def _integers(values: tuple[int, ...]) -> bytes:
+    """Each rank's DeviceMesh lists all ranks, which would take time by the square of them."""
+    return b"".join(map(_integer, values))
+
+
 def _integer(value: int) -> bytes:
     if 0 <= value < 256:
         return pickle.BININT1 + bytes([value])
+    if 0 <= value < 1 << 16:
+        return pickle.BININT2 + struct.pack("<H", value)
     if -(1 << 31) <= value < 1 << 31:
         return pickle.BININT + struct.pack("<i", value)
     data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)

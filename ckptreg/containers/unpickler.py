@@ -4,6 +4,7 @@ The standard unpickler is not used even with stand-in classes: it trusts the siz
 that a file claims, and lets it set attributes on whatever it has built.
 """
 
+import re
 import struct
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections import Counter, OrderedDict
@@ -24,7 +25,8 @@ class TruncatedPickleError(DamagedError):
 
 
 _UINT32 = struct.Struct("<I").unpack_from
-_NUMBERS = {74: struct.Struct("<i"), 77: struct.Struct("<H"), 71: struct.Struct(">d")}
+_NUMBERS = {74: struct.Struct("<i"), 71: struct.Struct(">d")}
+_SHORTS = re.compile(rb"(?:M..){1,256}", re.S)
 _CONSTANTS = {78: None, 136: True, 137: False, 41: ()}
 _KEY_NODES = 1000
 
@@ -175,6 +177,13 @@ def _run(
                 decode = calls.get(maker := _maker(stack[-1]))
                 made = decode(*args) if decode else NotImplemented
                 stack[-1] = Foreign(maker, args) if made is NotImplemented else made
+            elif op == 77:  # BININT2, a run at a time: each rank's DeviceMesh lists all ranks
+                run = _SHORTS.match(data, at - 1)
+                if run is None:
+                    at = end
+                    continue
+                stack += struct.unpack("<" + "xH" * (len(run[0]) // 3), run[0])
+                at = run.end()
             elif op in _NUMBERS:
                 at += _NUMBERS[op].size
                 push(_NUMBERS[op].unpack_from(data, at - _NUMBERS[op].size)[0])

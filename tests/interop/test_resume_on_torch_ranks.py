@@ -66,16 +66,22 @@ class Move:
 
 
 PORTABLE = {"form": "portable"}
+ORDERED = {"param_order": "model"}
 MOVES = [
     # The native form names the process groups of a job's first mesh, so this move is the first.
-    Move("fsdp1", "dtensor", "dp=2,tp=2", Setup("fsdp2", DP_TP), {}, TP_RULES),
+    Move("fsdp1", "dtensor", "dp=2,tp=2", Setup("fsdp2", DP_TP), ORDERED, TP_RULES),
     Move("fsdp2-dcp", "dtensor", "dp=2,tp=2", Setup("fsdp2", DP_TP), PORTABLE, TP_RULES),
     Move("fsdp2-dcp", "dtensor", "dp=4", Setup("fsdp2", DP_4)),
     Move("fsdp2-tp", "dtensor", "dp=2", Setup("fsdp2", DP_2), read={}),
     Move("fsdp2", "dtensor", "replicate=2,dp=2", Setup("fsdp2", HSDP), PORTABLE, read={}),
-    Move("fsdp1-local", "dtensor", "dp=2", Setup("fsdp2", DP_2)),
+    Move("fsdp1-local", "dtensor", "dp=2", Setup("fsdp2", DP_2), {"param_order": NAMES}),
     Move(
-        "fsdp1", "dtensor", "replicate=2,domain=2", Setup("domain", DOMAIN), PORTABLE, DOMAIN_RULES
+        "fsdp1",
+        "dtensor",
+        "replicate=2,domain=2",
+        Setup("domain", DOMAIN),
+        PORTABLE | ORDERED,
+        DOMAIN_RULES,
     ),
     Move("domain", "dtensor", "domain=2", Setup("domain", DOMAIN[1:]), read={}),
     Move("hsdp1-groups", "dtensor", "dp=2", Setup("fsdp1", DP_2)),

@@ -184,3 +184,29 @@ def test_xtuners_config_gives_xtuners_placements(tmp_path):
     found = {k: f"{t.placements} on {t.device_mesh.mesh_dim_names}" for k, t in saved.items()}
     assert found == case.facts["layout"]["placements"]
     assert_same_tree(labelled(ckptreg.read(tmp_path / "out")), case.expected())
+
+
+@pytest.mark.parametrize("cast", [False, True])
+def test_an_fsdp_config_on_the_command_line_casts_only_on_request(cast, tmp_path, cli):
+    config = {"hsdp_sharding_size": 2, "param_dtype": "torch.bfloat16", "fp32_lm_head": True}
+    (file := tmp_path / "fsdp.json").write_text(json.dumps(config))
+    command = "convert", Case("dcp-moe-ep-fsdp").entry, tmp_path / "out", "--fsdp-config", file
+    assert "--world-size" in cli(*command).err
+    result = cli(*command, "--world-size", 6, *["--fsdp-dtypes"] * cast, "--json")
+    assert result.json["layout"] == {"replicate": 3, "dp": 2}
+    model = ckptreg.read(tmp_path / "out").model
+    assert model["lm_head.weight"].dtype.name == "float32"
+    assert model["embed_tokens.weight"].dtype.name == ("bfloat16" if cast else "float32")
+
+
+def test_a_reference_checkpoint_joins_parts_and_cuts_them_anew(tmp_path, cli):
+    state = {"columns": arange(8, 3), "rows": arange(3, 8), "norm": arange(3)}
+    torch.save(state, reference := tmp_path / "reference.pt")
+    (tmp_path / "in").mkdir()
+    for rank in range(2):
+        part = {"columns": state["columns"].chunk(2)[rank], "rows": state["rows"].chunk(2, 1)[rank]}
+        torch.save(state | part, tmp_path / "in" / f"consolidated.0{rank}.pth")
+    flags = "--rules", reference, "--layout", "tp=4"
+    assert cli("convert", tmp_path / "in", tmp_path / "out", *flags).code == 0
+    wanted = {"columns": state["columns"][6:], "rows": state["rows"][:, 6:], "norm": arange(3)}
+    assert_same_tree(torch.load(tmp_path / "out" / "consolidated.03.pth"), wanted)

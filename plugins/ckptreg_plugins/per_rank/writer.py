@@ -39,6 +39,11 @@ class WriteOptions(kit.TreeWriteOptions):
     buffers: Sequence[str] | None = kit.option(
         None, "Globs for the tensors that stay plain. By default they are recognised.", listed
     )
+    param_order: Sequence[str] | None = kit.option(
+        None,
+        "The job's order of parameters within groups: model, a JSON list, or a checkpoint.",
+        lambda given: () if given == "model" else kit.load_param_names(given),
+    )
     use_orig_params: bool | None = kit.option(
         None, "Save the optimizer in the flat slices of an FSDP1 job with this setting."
     )
@@ -59,6 +64,7 @@ class RankWriter(kit.Writer, ABC):
         return checkpoint
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
+        checkpoint = _in_order(checkpoint, target)
         if not _parts(checkpoint, target)[0].is_verl:
             return checkpoint
         inside = Saved.of(checkpoint).folder_files
@@ -114,6 +120,29 @@ class RankWriter(kit.Writer, ABC):
 
 def _parts(checkpoint: Checkpoint, target: Target) -> tuple[naming.Part, ...]:
     return target.options.files or Saved.of(checkpoint).parts or naming.CONVENTIONS["verl"]
+
+
+def _in_order(checkpoint: Checkpoint, target: Target) -> Checkpoint:
+    """`Optimizer.load_state_dict` pairs by position, and FSDP1 lists parameters unit by unit."""
+    optimizer, order = checkpoint.optimizer, target.options.param_order
+    if optimizer is None or (optimizer.is_positional and order is None):
+        return checkpoint
+    places = {name: place for place, name in enumerate(order or checkpoint.model)}
+    if lacking := [key for key in optimizer.keys if key not in places]:
+        if order is None:
+            return checkpoint
+        raise kit.OptionError(f"param_order does not place the parameters {kit.some(lacking)}.")
+    saved = optimizer.param_groups
+    groups = [{**g, "params": sorted(g["params"], key=places.__getitem__)} for g in saved]
+    if order is not None:
+        return evolve(checkpoint, optimizer=evolve(optimizer, param_groups=groups))
+    if target.same_format or [g["params"] for g in groups] == [g["params"] for g in saved]:
+        return checkpoint
+    message = (
+        "The optimizer lists its parameters in another order than the model. If the job calls "
+        "Optimizer.load_state_dict, which goes by position, it may need -w param_order=model."
+    )
+    return evolve(checkpoint, notes=(*checkpoint.notes, kit.Note("info", message)))
 
 
 def units(checkpoint: Checkpoint, target: Target) -> kit.Schema:
