@@ -1,0 +1,75 @@
+"""Finding one iteration among those of a run."""
+
+import re
+
+from ckptreg import toolkit as kit
+from ckptreg.toolkit import Checkpoint, Location
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"
+MARKER, COMMON = "metadata.json", "common.pt"
+RANK_FOLDER = r"mp_rank_(\d{2,3})(?:_(\d{3}))?(?:_(\d{3}))?"
+RANK_FILE, BUCKETS_FILE = "model_optim_rng.pt", "distrib_optim.pt"
+OWN_FILES = rf"{kit.DCP_FILES}|metadata\.json|common\.pt|{RANK_FOLDER}(/.*)?"
+
+_ITERATIONS = rf"iter_\d+|{RELEASE}"
+
+
+def name_of(iteration: int | str) -> str:
+    return f"iter_{int(iteration):07}" if str(iteration).isdecimal() else str(iteration).lower()
+
+
+def around(location: Location) -> Location:
+    """The folder of the run or the iteration, if `location` is something inside one."""
+    if location.name in (RANK_FILE, BUCKETS_FILE):
+        location = location.parent
+    inside = re.fullmatch(f"{OWN_FILES}|{re.escape(TRACKER)}", location.name, re.I)
+    return location.parent if inside and location.exists() else location
+
+
+def backend(folder: Location) -> str | None:
+    """`torch_dist`, `zarr` or `legacy`, if this is an iteration's folder."""
+    if (folder / MARKER).is_file() and (folder / MARKER).open().size < 4096:
+        try:
+            return str((folder / MARKER).read_json()["sharded_backend"])
+        except (kit.DamagedError, LookupError, TypeError):
+            pass  # the name is a common one
+    ranks = folder.children(RANK_FOLDER)
+    return "legacy" if any((rank / RANK_FILE).exists() for rank in ranks) else None
+
+
+def iterations(root: Location) -> list[Location]:
+    return [child for child in root.children(_ITERATIONS) if backend(child)]
+
+
+def find(location: Location, iteration: str | None) -> Location:
+    folder, source = around(location), "-r iteration"
+    if backend(folder):
+        if iteration is None or name_of(iteration) == folder.name:
+            return folder
+        folder = folder.parent
+    if iteration is None and (folder / TRACKER).is_file():
+        iteration, source = (folder / TRACKER).read_text().strip(), str(folder / TRACKER)
+    if iteration and (wanted := folder / name_of(iteration)).is_dir():
+        if backend(wanted):
+            return wanted
+        raise kit.UnsupportedError(
+            f"{wanted} has no {MARKER} and no mp_rank folders. Its save did not finish, or it is "
+            "in Megatron's fsdp_dtensor or torch_dcp format: give that folder, to read it as dcp."
+        )
+    found = iterations(folder)
+    if not found:
+        raise kit.NotFoundError(f"There is no Megatron checkpoint in {folder}.")
+    choice = f"Choose with -r iteration=, from: {kit.some([each.name for each in found], 20)}."
+    if iteration is not None:
+        raise kit.NotFoundError(f"{source} names {iteration!r}, which {folder} lacks. {choice}")
+    if len(found) > 1:
+        raise kit.OptionError(f"{folder} has several iterations and no {TRACKER}. {choice}")
+    return found[0]
+
+
+def with_side_files(checkpoint: Checkpoint, folder: Location) -> Checkpoint:
+    checkpoint = kit.with_side_files(checkpoint, folder)
+    if (folder.parent / TRACKER).is_file():
+        return kit.with_side_files(checkpoint, folder.parent, [folder.name, TRACKER])
+    return checkpoint

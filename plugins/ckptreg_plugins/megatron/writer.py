@@ -1,0 +1,292 @@
+"""Writing a torch_dist checkpoint, which Megatron loads under any parallel layout."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from attrs import evolve, frozen
+
+from ckptreg import toolkit as kit
+from ckptreg.toolkit import Checkpoint, Note, Optimizer, Plan, PlannedFile, Target, Tensor
+from ckptreg_plugins.megatron import common, folder, groups, names, stacking, torch_dist
+from ckptreg_plugins.megatron.common import Saved
+from ckptreg_plugins.megatron.names import EMBEDDING, HEAD
+
+_BACKENDS = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+_SCHEDULER = "opt_param_scheduler"
+_SCHEDULE = ("max_lr", "min_lr", "lr_warmup_steps", "lr_decay_steps", "lr_decay_style")
+
+
+@frozen(kw_only=True)
+class WriteOptions:
+    release: bool | None = kit.option(
+        None, "Write weights to start from, and no iteration. By default, if there is no optimizer."
+    )
+    iteration: int | None = kit.option(None, "By default the source's, or the optimizer's step.")
+    consumed_samples: int | None = kit.option(
+        None, "Where the learning rate schedule stands, if the source has not Megatron's own."
+    )
+    optimizer: Literal["distributed", "plain"] | None = kit.option(
+        None, "That of the job that will resume. By default the source's, or distributed."
+    )
+    stack_layers: bool | None = kit.option(
+        None, "One key for all layers. By default as in the source, or if the layers are alike."
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if min(self.iteration or 0, self.consumed_samples or 0) < 0:
+            raise ValueError("iteration and consumed_samples cannot be negative")
+
+
+class MegatronWriter(kit.Writer):
+    name = names.FORMAT
+    Options = WriteOptions
+    abilities = kit.Abilities(
+        optimizer=True,
+        extra=True,
+        ties=True,
+        axes=frozenset({"dp", "tp", "pp", "ep", "cp"}),
+        conventions=("megatron", "megatron-interleaved"),
+    )
+
+    def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
+        options: WriteOptions = target.options
+        if options.release and checkpoint.optimizer:
+            note = Note("dropped", "A release holds no optimizer state.")
+            checkpoint = evolve(checkpoint, optimizer=None, notes=(*checkpoint.notes, note))
+        checkpoint = _without_tied_head(_with_extra_states_apart(checkpoint))
+        if checkpoint.optimizer:
+            checkpoint = _with_optimizer_fitted(checkpoint, _flavour(checkpoint, options))
+        if not _is_release(checkpoint, options):
+            checkpoint = _with_progress(checkpoint, options)
+        return checkpoint
+
+    def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
+        options, size = target.options, target.layout.world_size
+        places = stacking.places_for(checkpoint, options.stack_layers)
+        entries: dict[str, Any] = {
+            **stacking.tensor_entries(checkpoint.model, places, size),
+            **stacking.extra_state_entries(checkpoint, places),
+        }
+        shared, record, notes = _common(checkpoint, places, entries)
+        if optimizer := checkpoint.optimizer:
+            flavour = _flavour(checkpoint, options)
+            for slot in dict.fromkeys(s for slots in optimizer.state.values() for s in slots):
+                held = {
+                    str(k): slots[slot] for k, slots in optimizer.state.items() if slot in slots
+                }
+                stored = {"master": "param" if flavour == "distributed" else "fp32_param"}
+                prefix = f"optimizer.state.{stored.get(slot, slot)}."
+                entries |= (
+                    stacking.tensor_entries(held, places, size, prefix) if slot != "step" else {}
+                )
+            shared["optimizer"] = _saved_optimizer(optimizer, checkpoint.model, flavour, notes)
+            shared["content_metadata"]["distrib_optim_sharding_type"] = "fully_reshardable"
+            record["param_groups"] = [dict(group) for group in optimizer.param_groups]
+            record["optimizer"] = {k: v for k, v in optimizer.extra.items() if k != "grad_scaler"}
+            record["stateless"] = [
+                k for k, slots in optimizer.state.items() if slots.keys() <= {"step"}
+            ]
+        if record := {key: value for key, value in record.items() if value}:
+            shared[common.RECORD] = {"version": common.RECORD_VERSION, **record}
+
+        release = _is_release(checkpoint, options)
+        iteration = folder.RELEASE if release else str(checkpoint.extra["iteration"])
+        prefix = f"{folder.name_of(iteration)}/"
+        files = [
+            PlannedFile(prefix + folder.COMMON, kit.plan_torch_save(shared)),
+            *kit.plan_dcp(kit.DcpContents(entries, world_size=size), prefix),
+            PlannedFile(prefix + folder.MARKER, [json.dumps(_BACKENDS).encode()]),
+            PlannedFile(folder.TRACKER, [iteration.encode()]),
+        ]
+        return Plan(
+            files, replaces=f"{prefix}({folder.OWN_FILES})", shares_folder=True, notes=notes
+        )
+
+
+def _is_release(checkpoint: Checkpoint, options: WriteOptions) -> bool:
+    if options.release is None:
+        return not checkpoint.optimizer and options.iteration is None
+    return options.release
+
+
+def _flavour(checkpoint: Checkpoint, options: WriteOptions) -> str:
+    """Without the distributed optimizer, an fp32 model has one that keeps no masters."""
+    saved = Saved.of(checkpoint)
+    if options.optimizer == "distributed" or not (
+        options.optimizer or (saved and not saved.distributed)
+    ):
+        return "distributed"
+    narrow = (w.dtype.name in ("bfloat16", "float16") for w in checkpoint.model.values())
+    return "mixed" if any(narrow) else "fp32"
+
+
+def _with_extra_states_apart(checkpoint: Checkpoint) -> Checkpoint:
+    """Transformer Engine's are tensors, which other formats keep among the weights."""
+    if not names.is_megatron(checkpoint.model):
+        return checkpoint
+    held = {**checkpoint.model, **checkpoint.module_state}
+    states = {
+        k: v for k, v in held.items() if k not in checkpoint.model or k.endswith(names.EXTRA_STATE)
+    }
+    return evolve(
+        checkpoint,
+        model={name: weight for name, weight in checkpoint.model.items() if name not in states},
+        aliases={alias: name for alias, name in checkpoint.aliases.items() if alias not in states},
+        module_state={
+            k: v for k, v in states.items() if v is not None or not k.endswith(names.EXTRA_STATE)
+        },
+    )
+
+
+def _without_tied_head(checkpoint: Checkpoint) -> Checkpoint:
+    """Megatron shows that the head is the embedding by not saving it."""
+    aliases = checkpoint.aliases
+    if HEAD not in checkpoint.model or aliases.get(HEAD, HEAD) != aliases.get(EMBEDDING, EMBEDDING):
+        return checkpoint
+
+    def kept(name: Any) -> Any:
+        return EMBEDDING if name == HEAD else name
+
+    return evolve(
+        checkpoint,
+        model={name: weight for name, weight in checkpoint.model.items() if name != HEAD},
+        aliases={a: kept(name) for a, name in aliases.items() if a != HEAD and a != kept(name)},
+        optimizer=checkpoint.optimizer and checkpoint.optimizer.rekeyed(kept),
+    )
+
+
+def _with_optimizer_fitted(checkpoint: Checkpoint, flavour: str) -> Checkpoint:
+    """Masters, slots of each parameter's shape, and one step for all."""
+    checkpoint = kit.with_masters(checkpoint)
+    if (optimizer := checkpoint.optimizer) is None:
+        return checkpoint
+    step, notes = kit.shared_step(optimizer, map(str, optimizer.state))
+    shared = {} if step is None else {"step": kit.step_tensor(kit.step_count(step))}
+    state: dict[str | int, Mapping[str, Any]] = {}
+    for name, slots in optimizer.state.items():
+        weight = checkpoint.model[str(name)]
+        for slot, value in slots.items():
+            shaped = isinstance(value, Tensor) and value.shape == weight.shape
+            if slot != "step" and (
+                not shaped or not slot.isidentifier() or slot in torch_dist.MASTERS
+            ):
+                raise kit.UnsupportedError(
+                    f"Megatron keeps a step, and slots of each parameter's shape. It cannot hold "
+                    f"the {slot} of {name}. Use --drop optimizer."
+                )
+        needless = flavour == "fp32" and slots["master"] == weight
+        state[name] = {k: v for k, v in slots.items() if k != "master" or not needless} | shared
+    optimizer = evolve(optimizer, state=state)
+    return evolve(checkpoint, optimizer=optimizer, notes=(*checkpoint.notes, *notes))
+
+
+def _step(optimizer: Optimizer | None) -> Any:
+    return (
+        next((slots.get("step") for slots in optimizer.state.values()), None) if optimizer else None
+    )
+
+
+def _with_progress(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
+    """A job that resumes needs an iteration, and the state of its own scheduler."""
+    extra, notes = dict(checkpoint.extra), list(checkpoint.notes)
+    counts = [options.iteration, extra.get("iteration"), extra.get("global_steps")]
+    count = next((n for n in counts if type(n) is int and n >= 0), None)
+    if options.iteration is None and extra.get("iteration", count) is not count:
+        raise kit.OptionError("The extra state's `iteration` is no count. Give -w iteration=N.")
+    extra["iteration"] = (
+        kit.step_count(_step(checkpoint.optimizer) or 0) if count is None else count
+    )
+    if checkpoint.optimizer and _SCHEDULER not in extra:
+        given = [options.consumed_samples, extra.get("global_samples"), 0]
+        samples = next(n for n in given if type(n) is int)
+        extra[_SCHEDULER] = {**dict.fromkeys(_SCHEDULE), "num_steps": samples}
+        message = (
+            "The source has no Megatron scheduler or random state. Resume with --no-load-rng "
+            f"--override-opt-param-scheduler. The schedule stands at {samples} samples; "
+            "-w consumed_samples= sets that."
+        )
+        notes.append(Note("info", message))
+    return evolve(checkpoint, extra=extra, notes=notes)
+
+
+def _common(
+    checkpoint: Checkpoint, places: stacking.Places, entries: dict[str, Any]
+) -> tuple[dict[Any, Any], dict[str, Any], list[Note]]:
+    """The common dict and our record. State that was one object a rank goes into `entries`."""
+    shared: dict[Any, Any] = {"checkpoint_version": common.VERSION}
+    hidden = {}
+    for key, value in checkpoint.extra.items():
+        if _is_sharded_object(key, value):
+            entries |= {f"{key}/{shard}": [each] for shard, each in value.items()}
+        elif _misleads(key, value):
+            hidden[key] = value
+        else:
+            shared[key] = value
+    shared["content_metadata"] = {
+        "singleton_local_shards": False,
+        "chained_optim_avoid_prefix": True,
+    }
+    notes = []
+    if not names.is_megatron(checkpoint.model):
+        message = "The names are not those of a Megatron model, and are kept as they are."
+        notes.append(Note("info", message))
+    elif any(names.LAYER.fullmatch(place.key) for place in places.values()):
+        shared["content_metadata"]["non_homogeneous_layers"] = True
+    record = {
+        "extra": hidden,
+        "aliases": dict(checkpoint.aliases),
+        "module_state": {k: v for k, v in checkpoint.module_state.items() if k not in places},
+    }
+    return shared, record, notes
+
+
+def _is_sharded_object(key: Any, value: Any) -> bool:
+    shards = (
+        value if isinstance(value, dict) and isinstance(key, str) and key.isidentifier() else ()
+    )
+    return bool(shards) and all(re.fullmatch(torch_dist.SHARD, str(shard)) for shard in shards)
+
+
+def _misleads(key: Any, value: Any) -> bool:
+    """Whether Megatron would take another trainer's entry for its own."""
+    if key == "args":
+        return not isinstance(value, kit.Foreign) or "num_layers" not in kit.settings_of(value)
+    return key in common.STRUCTURE or key in ("lr_scheduler", "rng_state")
+
+
+def _saved_optimizer(
+    optimizer: Optimizer, model: Mapping[str, Tensor], flavour: str, notes: list[Note]
+) -> dict[Any, Any]:
+    listed = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+    if not groups.is_megatrons(optimizer):
+        made = list(groups.regrouped(optimizer, model))
+        listed = [dict(group) for group, _ in made]
+        if changed := [name for _, members in made for name in members]:
+            message = (
+                "Megatron makes its own two groups, and decays no bias or norm. "
+                f"That changes the hyperparameters of {kit.some(changed)}."
+            )
+            notes.append(Note("warning", message))
+    step = _step(optimizer)
+    if step is not None:
+        listed = [{**group, "step": kit.step_count(step)} for group in listed]
+
+    def wrapped(own: list[dict[str, Any]]) -> dict[str, Any]:
+        inner: dict[str, Any] = {"param_groups": own}
+        scaler = {key: optimizer.extra[key] for key in optimizer.extra.keys() & {"grad_scaler"}}
+        if flavour == "distributed":
+            return {"optimizer": inner, "param_state_sharding_type": "fully_reshardable", **scaler}
+        inner["state"] = {} if step is None else {"common_step": step}
+        return {"optimizer": inner, **scaler} if flavour == "mixed" else inner | scaler
+
+    experts = [group for group in listed if group.get("is_expert_parallel")]
+    if not experts:
+        return wrapped(listed)
+    return {0: wrapped([g for g in listed if not g.get("is_expert_parallel")]), 1: wrapped(experts)}
