@@ -77,7 +77,7 @@ def named_state(
     layout: Layout,
     schema: kit.Schema | None,
 ) -> tuple[State, list[Comparison]]:
-    """Whole, named state. `model` is in the order of its modules, and `layout` has `pp` and `tp`."""
+    """Whole, named state. `model` is in the order of its modules; `layout` has `pp` and `tp`."""
     for bucket in buckets:
         if "param" not in bucket.slots or bucket.master.dtype.name != "float32":
             raise UnnamedError("it is the precision-aware optimizer, which has no fp32 masters")
@@ -144,14 +144,8 @@ def _as_proved(buckets: Sequence[Bucket], weights: Mapping[str, Tensor]) -> Stat
 
     def onward(cursor: _Cursor) -> _Cursor:
         """Past the padding at the end of a bucket."""
-        while (
-            cursor.bucket < len(buckets)
-            and _aligned(cursor.end, cursor.base) >= buckets[cursor.bucket].master.numel
-            and (
-                not buckets[cursor.bucket].joined
-                or buckets[cursor.bucket].master.numel
-                in (cursor.end, _aligned(cursor.end, cursor.base))
-            )
+        while cursor.bucket < len(buckets) and (
+            _aligned(cursor.end, cursor.base) >= buckets[cursor.bucket].master.numel
         ):
             cursor = _Cursor(cursor.bucket + 1)
         return cursor

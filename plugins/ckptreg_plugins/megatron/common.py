@@ -51,7 +51,8 @@ def with_optimizer(
         optimizer, notes, comparisons = named()
     except UnnamedError as error:
         message = f"The optimizer state of {folder} cannot be read: {error}."
-        return evolve(checkpoint, notes=(*checkpoint.notes, Note("dropped", message)))
+        note = Note("dropped", message, about="optimizer")
+        return evolve(checkpoint, notes=(*checkpoint.notes, note))
     return evolve(
         checkpoint,
         optimizer=optimizer,

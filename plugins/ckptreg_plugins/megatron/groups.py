@@ -40,21 +40,18 @@ def _decays(name: str, weight: Tensor) -> bool:
     return weight.ndim != 1 and not name.endswith(".bias")
 
 
+def _traits(group: Group) -> tuple[bool, bool, bool]:
+    """Whether it is the experts', whether it has a learning rate of its own, and if it decays."""
+    decoupled = group.get("is_decoupled_lr") or not group.get("default_config", True)
+    return bool(group.get("is_expert_parallel")), bool(decoupled), group.get("wd_mult", 1) != 0
+
+
 def candidates(name: str, weight: Tensor, groups: Sequence[Group]) -> list[int]:
     """The groups into which Megatron's own rules could have put a parameter."""
-    traits = [
-        (".experts." in name, lambda group: bool(group.get("is_expert_parallel"))),
-        (
-            name in (EMBEDDING, HEAD),
-            lambda group: (
-                bool(group.get("is_decoupled_lr")) or not group.get("default_config", True)
-            ),
-        ),
-        (_decays(name, weight), lambda group: group.get("wd_mult", 1) != 0),
-    ]
+    own = ".experts." in name, name in (EMBEDDING, HEAD), _decays(name, weight)
     fitting = list(range(len(groups)))
-    for has, of_group in traits:
-        fitting = [index for index in fitting if of_group(groups[index]) == has] or fitting
+    for trait, has in enumerate(own):
+        fitting = [index for index in fitting if _traits(groups[index])[trait] == has] or fitting
     return fitting
 
 

@@ -121,9 +121,8 @@ def _load_stages(save: Location) -> list[list[_Rank]]:
     _refuse_variants(save, first, args, any(expert for _, _, expert in found))
     tp = args.get("tensor_model_parallel_size") or 1 + max(t for t, _, _ in found)
     pp = args.get("pipeline_model_parallel_size") or 1 + max(p for _, p, _ in found)
-    wanted = [(t, p, None) for p, t in product(range(pp), range(tp))][
-        : Layout({"tp": tp, "pp": pp}).world_size
-    ]
+    Layout({"tp": tp, "pp": pp})  # refuses sizes that no job has
+    wanted = [(t, p, None) for p, t in product(range(pp), range(tp))]
     if lost := [
         f"mp_rank_{t:02}" + f"_{p:03}" * (pp > 1) for t, p, _ in wanted if (t, p, None) not in found
     ]:

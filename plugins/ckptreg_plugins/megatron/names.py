@@ -82,14 +82,18 @@ def with_local_norm(name: str) -> str:
     return name
 
 
-def place_of(name: str, model: Collection[str], stack_layers: bool) -> Place:
-    """The inverse of `name_at`, in a Megatron model."""
+def place_of(name: str, model: Collection[str], stack_layers: bool, local_spec: bool) -> Place:
+    """The inverse of `name_at`. The local spec renames a norm even if no such module follows."""
     if not (layer := LAYER.fullmatch(name)):
         return Place(name)
     block, number, rest = layer.groups()
     for local, fused in _FUSED_NORMS.items():
         host = f"{block}.{number}.{fused.removesuffix('layer_norm_')}weight"
-        if rest.startswith(local) and host in model and not rest.endswith(EXTRA_STATE):
+        if (
+            rest.startswith(local)
+            and (local_spec or host in model)
+            and not rest.endswith(EXTRA_STATE)
+        ):
             rest = fused + rest.removeprefix(local)
     key, index = (
         (f"{block}.{rest}", [int(number)]) if stack_layers else (f"{block}.{number}.{rest}", [])

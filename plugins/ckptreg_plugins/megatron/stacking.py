@@ -14,8 +14,8 @@ from ckptreg_plugins.megatron.names import EXTRA_STATE, Place
 Places = Mapping[str, Place]
 
 
-def places_for(checkpoint: Checkpoint, stack_layers: bool | None) -> Places:
-    """Where each tensor and each `_extra_state` goes: as in the source, or stacked if they can be."""
+def places_for(checkpoint: Checkpoint, stack_layers: bool | None, local_spec: bool) -> Places:
+    """Where each tensor and each `_extra_state` goes: as in the source, or else stacked."""
     model, saved = checkpoint.model, Saved.of(checkpoint)
     known = saved.places if saved else {}
     choices: list[Places] = []
@@ -24,20 +24,22 @@ def places_for(checkpoint: Checkpoint, stack_layers: bool | None) -> Places:
     if not names.is_megatron(model):
         choices.append({name: Place(name) for name in model})
     else:
-        wanted = [*model, *_extra_states(checkpoint, from_megatron=bool(saved))]
+        wanted = [*model, *_extra_states(checkpoint, local_spec)]
         for stacked in (True, False) if stack_layers is None else (stack_layers,):
-            choices.append({name: names.place_of(name, model, stacked) for name in wanted})
+            choices.append(
+                {name: names.place_of(name, model, stacked, local_spec) for name in wanted}
+            )
     faults = [next(_faults(checkpoint, places), None) for places in choices]
     if all(faults):
         raise kit.UnsupportedError(f"Megatron's keys cannot hold this model: {faults[-1]}.")
     return choices[faults.index(None)]
 
 
-def _extra_states(checkpoint: Checkpoint, from_megatron: bool) -> list[str]:
+def _extra_states(checkpoint: Checkpoint, local_spec: bool) -> list[str]:
     """A load fails if one is missing, even where it holds nothing."""
     modules = dict.fromkeys(name.rpartition(".")[0] for name in checkpoint.model)
     needy = [module for module in modules if module.rpartition(".")[2].startswith("linear_")]
-    if not from_megatron:  # Transformer Engine's norm has one too
+    if not local_spec:  # Transformer Engine's norm has one too
         needy += [module for module in modules if module.endswith("final_layernorm")]
     own = [name for name in checkpoint.module_state if name.endswith(EXTRA_STATE)]
     return [*(module + EXTRA_STATE for module in needy), *own]
@@ -89,7 +91,7 @@ def tensor_entries(
     tensors: Mapping[str, Tensor], places: Places, world_size: int, prefix: str = ""
 ) -> dict[str, Tensor]:
     """Each layer is a chunk. A loader takes what it needs of any chunks, so none is cut further."""
-    entries = {}
+    entries: dict[str, Tensor] = {}
     for key, members in _by_key({name: places[name] for name in tensors}).items():
         grid, first = _grid(members), tensors[next(iter(members.values()))]
         sizes = (*(1 for _ in grid), *first.shape)

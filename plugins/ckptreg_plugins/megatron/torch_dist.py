@@ -40,7 +40,7 @@ def read(
     args, record = kit.settings_of(shared.get("args")), shared.get(common.RECORD, {})
     state_entries = {key: entries.pop(key) for key in list(entries) if _OPTIMIZER.fullmatch(key)}
 
-    model, module_state, places = {}, {}, {}
+    model, places, module_state = {}, {}, dict[str, Any]()
     objects: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, value in entries.items():
         if isinstance(value, Tensor):

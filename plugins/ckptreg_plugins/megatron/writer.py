@@ -35,6 +35,9 @@ class WriteOptions:
     optimizer: Literal["distributed", "plain"] | None = kit.option(
         None, "That of the job that will resume. By default the source's, or distributed."
     )
+    transformer_impl: Literal["transformer_engine", "local"] | None = kit.option(
+        None, "The job's layer spec, on which a few keys depend. By default the source's."
+    )
     stack_layers: bool | None = kit.option(
         None, "One key for all layers. By default as in the source, or if the layers are alike."
     )
@@ -69,7 +72,9 @@ class MegatronWriter(kit.Writer):
 
     def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
         options, size = target.options, target.layout.world_size
-        places = stacking.places_for(checkpoint, options.stack_layers)
+        stated = kit.settings_of(checkpoint.extra.get("args")).get("transformer_impl")
+        local_spec = (options.transformer_impl or stated) == "local"
+        places = stacking.places_for(checkpoint, options.stack_layers, local_spec)
         entries: dict[str, Any] = {
             **stacking.tensor_entries(checkpoint.model, places, size),
             **stacking.extra_state_entries(checkpoint, places),
