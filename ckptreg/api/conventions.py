@@ -86,6 +86,7 @@ def with_convention(checkpoint: Checkpoint, target: str) -> Checkpoint:
     notes = [
         Note("info", f"The model is {family.name}: its {source} names are mapped to {target}."),
         *_disagreements(checkpoint, family),
+        *family.mapping_notes(checkpoint, source, target),
     ]
     checkpoint = evolve(checkpoint, notes=(*checkpoint.notes, *notes))
     if HF not in (source, target) and differ_in_names_alone(checkpoint, family, source, target):

@@ -58,6 +58,10 @@ class Architecture:
         """
         return None
 
+    def mapping_notes(self, checkpoint: Checkpoint, source: str, target: str) -> list[Note]:
+        """What to say about a change of convention. It may refuse a model that only looks alike."""
+        return []
+
     def split_rules(self, checkpoint: Checkpoint, convention: str) -> Sequence[Rule]:
         """How model parallelism cuts the tensors. Their shapes may be those of one rank."""
         config, table = self.config(checkpoint), self.tables[convention]

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Config, Note
-from ckptreg_plugins.llama import hf_config, mixtral_tables, params, tables
+from ckptreg_plugins.llama import hf_config, megatron, mixtral_tables, params, tables
 from ckptreg_plugins.llama.tables import HEADS, KV_HEADS
 
 
@@ -17,7 +17,19 @@ class Llama(kit.Architecture):
     buffers = tables.BUFFERS
 
     def settings(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
-        return params.read(checkpoint)
+        return params.read(checkpoint) | megatron.read(checkpoint)
+
+    def convention(self, checkpoint: Checkpoint) -> str | None:
+        found = super().convention(checkpoint)
+        interleaved = megatron.args_of(checkpoint).get("rotary_interleaved")
+        return megatron.INTERLEAVED if found == megatron.NAME and interleaved else found
+
+    def mapping_notes(self, checkpoint: Checkpoint, source: str, target: str) -> list[Note]:
+        if source.startswith(megatron.NAME):
+            return list(megatron.notes_on_leaving(checkpoint))
+        if target.startswith(megatron.NAME):
+            return list(megatron.notes_on_arriving(checkpoint, self.config(checkpoint)))
+        return []
 
     def config(self, checkpoint: Checkpoint) -> Config:
         config = super().config(checkpoint)

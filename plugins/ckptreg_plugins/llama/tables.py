@@ -1,6 +1,6 @@
 """Llama's weights, and the conventions that store them. Mistral and Qwen2 have the same."""
 
-from ckptreg.toolkit import Fuse, Rotary, Row, Weight
+from ckptreg.toolkit import Fuse, Operation, Pad, Rotary, Row, Weight
 
 HEADS, KV_HEADS = "num_attention_heads", "num_key_value_heads"
 HIDDEN, INNER, VOCABULARY = "hidden_size", "intermediate_size", "vocab_size"
@@ -12,6 +12,7 @@ GATE, UP, DOWN = (f"{LAYER}.mlp.{word}_proj" for word in ("gate", "up", "down"))
 ATTENTION_NORM = f"{LAYER}.input_layernorm.weight"
 MLP_NORM = f"{LAYER}.post_attention_layernorm.weight"
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+MEGATRON_EMBEDDING, MEGATRON_HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 
 BUFFERS = (
     "rope.freqs",
@@ -65,6 +66,24 @@ def separate_qkv(module: str = "layers.{layer}.attention") -> list[Row]:
     ]
 
 
+def megatron(*rotary: Operation) -> list[Row]:
+    """Each query group's rows lie together: its queries, its key and its value."""
+    layer, by_group = "decoder.layers.{layer}", Fuse((HEADS, KV_HEADS, KV_HEADS), KV_HEADS)
+    return [
+        Row(MEGATRON_EMBEDDING, EMBEDDING, Pad()),
+        Row(f"{layer}.input_layernorm.weight", ATTENTION_NORM),
+        Row(f"{layer}.self_attention.linear_proj.*", f"{OUT}.*"),
+        Row(
+            f"{layer}.self_attention.linear_qkv.*", [f"{m}.*" for m in (Q, K, V)], by_group, *rotary
+        ),
+        Row(f"{layer}.pre_mlp_layernorm.weight", MLP_NORM),
+        Row(f"{layer}.mlp.linear_fc1.*", [f"{GATE}.*", f"{UP}.*"], Fuse((1, 1))),
+        Row(f"{layer}.mlp.linear_fc2.*", f"{DOWN}.*"),
+        Row("decoder.final_layernorm.weight", NORM),
+        Row(MEGATRON_HEAD, HEAD, Pad()),
+    ]
+
+
 _FUSED_QKV = [
     Row(
         "layers.{layer}.attention.wqkv.*",
@@ -99,4 +118,6 @@ CONVENTIONS = {
     # Earlier torchtitan has Meta's names exactly.
     "torchtitan": meta(separate_qkv("layers.{layer}.attention.qkv_linear"), _MLP, HEAD),
     "torchtitan-output": meta(separate_qkv("layers.{layer}.attention.qkv_linear"), _MLP),
+    "megatron": megatron(),
+    "megatron-interleaved": megatron(Rotary(HEADS, KV_HEADS, None)),
 }
