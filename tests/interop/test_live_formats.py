@@ -7,7 +7,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import ckptreg
 from tests.support.compare import assert_same_tree
-from tests.support.jobs import build, gathered, mesh
+from tests.support.corpus_jobs import build, gathered, mesh
 from tests.support.judges import load_safetensors
 from tests.support.models import load_pretrained, logits, small_model
 from tests.support.ranks import run_ranks

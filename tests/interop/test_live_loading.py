@@ -14,7 +14,7 @@ from torch.distributed.fsdp import StateDictType
 
 import ckptreg
 from tests.support.compare import assert_same_tree
-from tests.support.jobs import SOURCES, WRAPPERS, gathered, step
+from tests.support.corpus_jobs import SOURCES, WRAPPERS, gathered, step
 from tests.support.ranks import run_ranks
 
 each_source = pytest.mark.parametrize("source", SOURCES, ids=str)

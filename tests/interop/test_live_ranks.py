@@ -27,7 +27,7 @@ from ckptreg.errors import (
 from ckptreg.live.exchange import Exchange
 from ckptreg.state.torch_bridge import TorchStorage
 from tests.support.compare import arange, assert_same_tree
-from tests.support.jobs import CPU, WRAPPERS, build, gathered, mesh
+from tests.support.corpus_jobs import CPU, WRAPPERS, build, gathered, mesh
 from tests.support.judges import load_full
 from tests.support.ranks import run_ranks
 

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import StateDictType
 import ckptreg
 from ckptreg.storage.local import LocalFile
 from tests.support.compare import arange, assert_same_tree
-from tests.support.jobs import WRAPPERS, build, gathered, mesh
+from tests.support.corpus_jobs import WRAPPERS, build, gathered, mesh
 from tests.support.ranks import run_ranks
 
 # Names that no architecture knows, so that only the model's shapes tell how parts were split.

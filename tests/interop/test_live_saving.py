@@ -7,7 +7,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import ckptreg
 from tests.support.compare import assert_same_tree
-from tests.support.jobs import SOURCES, WRAPPERS, gathered, step
+from tests.support.corpus_jobs import SOURCES, WRAPPERS, gathered, step
 from tests.support.judges import load_dcp, load_full
 from tests.support.ranks import run_ranks
 

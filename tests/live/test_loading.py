@@ -17,7 +17,7 @@ import ckptreg
 from ckptreg.errors import DamagedError, OptionError
 from tests.support.compare import arange, assert_same_tree
 from tests.support.corpus import Case
-from tests.support.jobs import Source, build, gathered, step
+from tests.support.corpus_jobs import Source, build, gathered, step
 from tests.support.training import trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")

@@ -7,7 +7,7 @@ import torch
 
 import ckptreg
 from tests.support.compare import arange, assert_same_tree
-from tests.support.jobs import WRAPPERS, build, gathered
+from tests.support.corpus_jobs import WRAPPERS, build, gathered
 from tests.support.ranks import run_ranks
 
 WEIGHTS = {"layers.0.w": arange(2000, 1000), "bias": arange(3)}
