@@ -1,5 +1,7 @@
 """`ckptreg convert`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
@@ -10,7 +12,7 @@ from ckptreg.api.rules import load_rules
 from ckptreg.cli import flags, ranks, terminal
 from ckptreg.cli.fsdp_flags import FsdpFlags
 from ckptreg.cli.transform_flags import TransformFlags
-from ckptreg.engine.settings import DEFAULT_MEMORY
+from ckptreg.engine.settings import DEFAULT_MEMORY, RESUMABLE
 from ckptreg.errors import OptionError
 from ckptreg.sizes import format_size
 
@@ -70,7 +72,11 @@ def convert(
     if like is not None and like_option:
         options = flags.pairs("--like-option", like_option)
         template = open_checkpoint(like, None, options, load_rules(rules or ()))
-    with ranks.joined(executor) as chosen, terminal.progress_bar() as progress:
+    with (
+        ranks.joined(executor) as chosen,
+        _mentioning_kept_work(),
+        terminal.progress_bar() as progress,
+    ):
         report = ckptreg.convert(
             src,
             dst,
@@ -98,6 +104,17 @@ def convert(
         terminal.say_json(report.to_dict())
     else:
         _say_report(report)
+
+
+@contextmanager
+def _mentioning_kept_work() -> Iterator[None]:
+    """It lies in a hidden folder, and may be terabytes."""
+    try:
+        yield
+    except BaseException as error:
+        if RESUMABLE in getattr(error, "__notes__", ()):
+            terminal.complain("note", RESUMABLE)
+        raise
 
 
 def _say_report(report: ckptreg.Report) -> None:

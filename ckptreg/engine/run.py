@@ -9,7 +9,7 @@ from ckptreg.engine.destination import Destination, Leftover
 from ckptreg.engine.executor import executor_of, run_steps
 from ckptreg.engine.overflow import Overflows, add_overflows, overflow_notes
 from ckptreg.engine.record import Job, RoundRecord
-from ckptreg.engine.settings import Settings
+from ckptreg.engine.settings import RESUMABLE, Settings
 from ckptreg.errors import DestinationError, StorageError
 from ckptreg.state.notes import Note
 from ckptreg.state.source import Source
@@ -41,7 +41,9 @@ class Run:
             notes = self._write(job, leftover, compare, verify, vet)
         except BaseException as error:
             interrupted = isinstance(error, StorageError) or not isinstance(error, Exception)
-            self._release(interrupted and self._resumable)
+            if keep := interrupted and self._resumable:
+                error.add_note(RESUMABLE)
+            self._release(keep)
             raise
         self._release(keep=False)
         return notes

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 Progress = Callable[[int, int], object]
 """Called with the bytes done and the bytes to do."""
 
+RESUMABLE = "The finished work is kept. Run the same command with --resume to go on."
+"""A note on the error that ends a run."""
+
 DEFAULT_MEMORY = "256M"
 _LARGEST_BLOCK = 4 << 20  # larger ones are no faster, and fall out of the processor's cache
 _SMALLEST_BLOCK = 4 << 10

@@ -7,8 +7,9 @@ shard table goes into the object store once, and is fetched only by workers that
 import io
 import logging
 import pickle
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, redirect_stdout
 from functools import lru_cache
 from typing import Any
 
@@ -48,10 +49,11 @@ class Ray(Executor):
             raise OptionError(
                 "No Ray cluster was found. Start one with `ray start --head`, or set RAY_ADDRESS."
             ) from error
-        try:
-            yield
-        finally:
-            ray.shutdown()
+        with redirect_stdout(sys.stderr):  # Ray prints news of dead workers where results go
+            try:
+                yield
+            finally:
+                ray.shutdown()
 
     def run(self, steps: Sequence[Step], settings: Settings) -> Finished:
         if not steps:
