@@ -42,7 +42,7 @@ def kinds(result):
     return {(each.key, each.kind) for each in result.differences}
 
 
-@pytest.mark.parametrize("case", cases("d", "f", "metaseq", "ranks"), ids=str)
+@pytest.mark.parametrize("case", cases(), ids=str)
 def test_a_real_checkpoint_is_sound_and_equals_its_ground_truth(case):
     checkpoint, truth = case.read(), case.expected()
     assert ckptreg.check(checkpoint).faults == ()

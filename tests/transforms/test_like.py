@@ -205,7 +205,7 @@ def shards(checkpoint):
     }
 
 
-@pytest.mark.parametrize("case", cases("d", "f", "metaseq", "ranks"), ids=str)
+@pytest.mark.parametrize("case", cases(), ids=str)
 def test_any_real_checkpoint_is_a_template(tmp_path, case):
     """Its own values, stripped of their form and changed, come out in that form again."""
     template = case.read()
@@ -227,7 +227,10 @@ def test_any_real_checkpoint_is_a_template(tmp_path, case):
     assert out.envelope.model_names == template.envelope.model_names
     assert out.envelope.model_path == template.envelope.model_path
     assert getattr(out.layout, "axes", None) == getattr(template.layout, "axes", None)
-    assert shards(out) == shards(template)
+    if report.dst_fmt == "megatron":  # written whole: its loader cuts what each rank needs
+        assert all(len(boxes) <= 1 for boxes in shards(out).values())
+    else:
+        assert shards(out) == shards(template)
     if case.options:  # the files are as nameless as the template's
         assert shards(ckptreg.read(tmp_path / "out")) == shards(ckptreg.read(case.entry))
 

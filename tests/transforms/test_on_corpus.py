@@ -8,7 +8,7 @@ from tests.support.compare import assert_same_tree, labelled
 from tests.support.corpus import cases
 
 
-@pytest.mark.parametrize("case", cases("d", "f", "metaseq", "ranks"), ids=str)
+@pytest.mark.parametrize("case", cases(), ids=str)
 def test_select_cast_and_rename_within_one_format(tmp_path, case):
     source = case.read()
     tied = {*source.aliases, *source.aliases.values()}
