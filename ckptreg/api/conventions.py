@@ -100,7 +100,8 @@ def with_convention(checkpoint: Checkpoint, target: str) -> Checkpoint:
 def with_any_convention(checkpoint: Checkpoint, accepted: Sequence[str]) -> Checkpoint:
     """The checkpoint in one of the `accepted` conventions, or as it is if its family has none."""
     family, source = recognise(checkpoint) or (None, "")
-    is_other_model = family and source == HF and foreign_type(checkpoint, family)
+    # Under one of transformers' own conventions, such as `hf-stacked`, it is rightly named already.
+    is_other_model = family and source.partition("-")[0] == HF and foreign_type(checkpoint, family)
     if family and _has_tables(family, source) and not is_other_model:
         for target in [source] if source in accepted else accepted:
             if target in family.tables:

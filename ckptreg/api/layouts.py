@@ -1,13 +1,14 @@
 """Choosing the layout of the output, and gathering the rules for it."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 
 from attrs import evolve
 
 from ckptreg.api.blame import blaming
 from ckptreg.api.conventions import recognise
 from ckptreg.contract import Writer
-from ckptreg.errors import OptionError, some
+from ckptreg.errors import DamagedError, OptionError, some
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.layout import Layout, Rule
 from ckptreg.state.source_rules import carried_rules
@@ -40,7 +41,9 @@ def target_layout(
     ]
     layout = evolve(asked, rules=(*given, *carried))
     if layout.world_size > 1:
-        layout = layout.with_rules(architecture_rules(checkpoint))
+        # Data axes need no rule, so a damaged config does not stand in their way.
+        with nullcontext() if layout.model_axes else suppress(DamagedError):
+            layout = layout.with_rules(architecture_rules(checkpoint))
     return evolve(layout, mesh_names={**source.mesh_names, **asked.mesh_names})
 
 

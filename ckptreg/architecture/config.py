@@ -32,9 +32,11 @@ class Config(dict[str, Any]):
         return math.prod(factors)
 
     def known(self, count: Count | None) -> int | None:
-        if count is None or (isinstance(count, str) and not self.keys() >= set(count.split("*"))):
+        """None also where a setting is no number: some models list one for each layer."""
+        try:
+            return None if count is None else self.count(count)
+        except OptionError:
             return None
-        return self.count(count)
 
 
 def side_json(checkpoint: Checkpoint, name: str) -> dict[str, Any]:

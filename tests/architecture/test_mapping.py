@@ -14,7 +14,7 @@ from ckptreg.toolkit import Fuse, Pad, Row, Split, Weight
 from ckptreg_plugins.llama import Llama
 from tests.support.compare import arange, assert_same_tree, labelled
 from tests.support.corpus import cases
-from tests.support.judges import load_full, load_safetensors
+from tests.support.judges import load_dcp, load_full, load_safetensors
 from tests.support.llama import meta_weights, said, save_meta
 
 HEADS = {"num_attention_heads": 12, "num_key_value_heads": 4}
@@ -232,3 +232,11 @@ def test_the_manuals_example_maps_a_model():
 
 def test_inspect_names_the_architecture(cli, tmp_path):
     assert "llama, under meta names" in cli("inspect", save_meta(tmp_path / "meta")).out
+
+
+@pytest.mark.parametrize("text", ["{", '{"n_heads": [12, 6]}'])
+def test_unusable_settings_do_not_stop_a_data_parallel_split(text, tmp_path):
+    ckptreg.write(save_meta(tmp_path / "meta"), tmp_path / "st", "safetensors")
+    (tmp_path / "st/params.json").write_text(text)
+    ckptreg.write(tmp_path / "st", tmp_path / "dcp", "dcp", layout="dp=2")
+    assert_same_tree(load_dcp(tmp_path / "dcp"), meta_weights())

@@ -128,9 +128,9 @@ def test_twelve_experts_stacked_and_one_key_each(tmp_path):
         )
 
 
-@pytest.mark.parametrize("model_type", ["gemma", "qwen3", "gpt_neox", "bloom"])
+@pytest.mark.parametrize("model_type", ["gemma", "qwen3", "qwen3_moe", "gpt_neox", "bloom"])
 def test_other_models_keep_their_names_through_any_format(model_type, tmp_path):
-    model = small_model(model_type)
+    model = small_model(model_type, num_experts=8, moe_intermediate_size=4)
     model.config.save_pretrained(tmp_path / "assets")
     running = ckptreg.Checkpoint.from_state_dict(model.state_dict())
     ckptreg.write(running, tmp_path / "meta", "fairscale", assets=tmp_path / "assets")

@@ -33,11 +33,11 @@ class Llama(kit.Architecture):
 
     def config(self, checkpoint: Checkpoint) -> Config:
         config = super().config(checkpoint)
-        if HEADS in config and KV_HEADS not in config:
+        if (heads := config.known(HEADS)) and KV_HEADS not in config:
             # Their ratio is that of the rows, on one rank as in the whole.
             queries, keys = (self._rows(checkpoint, module) for module in (tables.Q, tables.K))
             if queries and keys:
-                config[KV_HEADS] = max(1, config.count(HEADS) * keys // queries)
+                config[KV_HEADS] = max(1, heads * keys // queries)
         return config
 
     def config_file(
