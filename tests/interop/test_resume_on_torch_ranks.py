@@ -112,7 +112,8 @@ MOVES = [
         Setup("fsdp1", raw=True, local=True),
         {"schema": SCHEMA, "local_state_dict": True},
     ),
-    Move("hsdp1-orig", "dcp", "dp=2", Setup("fsdp1")),
+    # With a mesh: `dcp.load` takes a ShardedTensor with no local shard for a sign of torch 2.3.
+    Move("hsdp1-orig", "dcp", "dp=2", Setup("fsdp1", DP_2)),
     Move("fsdp2-tp", "dcp", "dp=2", Setup("fsdp2", DP_2)),
     Move("fsdp1", "dcp", "dp=2,tp=2", Setup("fsdp2", DP_TP), {}, TP_RULES),
     Move("fsdp1-raw", "dcp", "replicate=2,dp=2", Setup("fsdp2", HSDP)),

@@ -112,7 +112,7 @@ def test_a_flat_weight_and_bias_over_five_ranks(tmp_path):
     schema = {"_flat_param": {"params": [["weight", [3, 3]], ["bias", [3]]]}}
     write(state, tmp_path, "sharded-tensor", layout="dp=5", schema=schema, local_state_dict=True)
     assert torch.equal(ckptreg.read(tmp_path).model["_flat_param"].read(), arange(12))
-    assert_same_tree(ckptreg.read(tmp_path, schema=schema).to_state_dict(), {"model": state})
+    assert_same_tree(ckptreg.read(tmp_path, schema=schema).to_state_dict(), state)
 
 
 def test_verls_huggingface_folder_is_side_files(tmp_path):
