@@ -146,12 +146,14 @@ class RemoteStore(Store):
 
     def _look_up(self, path: str) -> Entry | None:
         parent, name = split_parent(path)
-        if name and parent in self._entries:
+        if name and (parent in self._entries or split_parent(parent)[0] in self._folders):
             with suppress(DeniedError):  # the file may be open to one to whom its folder is not
-                is_folder = self._entry(parent) == FOLDER
-                if is_folder and self.client.lists_everything:
+                above = self._entry(parent)
+                if above == FOLDER and self.client.lists_everything:
                     return self._folder(parent).get(name)
-                if not is_folder and not parent.endswith("://"):
+                if above is None and self.client.lists_everything and not parent.endswith("://"):
+                    return None
+                if above and above.kind == "file":
                     return None
         try:
             entry = self.client.stat(path)

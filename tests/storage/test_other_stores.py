@@ -16,6 +16,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 import ckptreg
 from ckptreg.errors import DamagedError, DestinationError, StorageError
 from ckptreg.storage import client
+from ckptreg.storage.location import Location
 from tests.support.compare import arange, assert_same_tree, labelled
 from tests.support.stores import FORMATS, SMALL, conversion_to, local_files
 
@@ -142,6 +143,14 @@ def test_a_folder_is_read_from_a_web_server_that_stumbles(web, tmp_path):
     web.failures += [503, 500, 429]
     assert_same_tree(labelled(ckptreg.read(f"{web.url}/run")), labelled(ckptreg.read(SMALL)))
     assert not web.failures
+
+
+def test_a_file_is_found_in_a_folder_that_the_server_does_not_list(web, tmp_path, monkeypatch):
+    monkeypatch.setattr(Ranges, "list_directory", lambda self, path: self.send_error(404))
+    shutil.copytree(SMALL, tmp_path / "run")
+    folder = Location.of(f"{web.url}/run")
+    assert not folder.exists()
+    assert (folder / ".metadata").open().read() == (SMALL / ".metadata").read_bytes()
 
 
 def test_a_signed_url_is_used_and_never_shown(web, tmp_path, cli):
