@@ -7,7 +7,7 @@ from attrs import Factory, evolve, frozen
 
 from ckptreg.errors import DamagedError, OptionError, some
 from ckptreg.state import trees
-from ckptreg.state.tensor import Tensor
+from ckptreg.state.tensor import Marked, Tensor, view_key
 
 Key = str | int
 
@@ -16,6 +16,13 @@ MASTER = "master"
 
 # These always have their parameter's shape, so they can show that names were attached wrongly.
 _SHAPED_SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", MASTER)
+
+
+@frozen(repr=False)
+class _OwnCopy(Marked):
+    """A view that equals no other parameter's, and so is saved in a storage of its own."""
+
+    owner: Key
 
 
 @frozen
@@ -88,9 +95,25 @@ class Optimizer:
 
     def to_tree(self) -> dict[str, Any]:
         return {
-            "state": {key: dict(slots) for key, slots in self.state.items()},
+            "state": self._unshared_state(),
             "param_groups": [dict(group) for group in self.param_groups],
             **self.extra,
+        }
+
+    def _unshared_state(self) -> dict[Key, dict[str, Any]]:
+        """FSDP1 gives a unit's parameters one `step`. Loaded so, it would count once for each."""
+        seen: set[object] = set()
+
+        def own(key: Key, value: Any) -> Any:
+            if not isinstance(value, Tensor) or value.ndim:
+                return value
+            repeated = (view := view_key(value)) in seen
+            seen.add(view)
+            return _OwnCopy(value.dtype, value.shape, value, key) if repeated else value
+
+        return {
+            key: {slot: own(key, value) for slot, value in slots.items()}
+            for key, slots in self.state.items()
         }
 
     @staticmethod
@@ -124,7 +147,7 @@ class Optimizer:
             raise OptionError(f"A flattened optimizer has no place for {some(self.extra)}.")
         flat = {
             f"state.{name}.{slot}": value
-            for name, slots in self.state.items()
+            for name, slots in self._unshared_state().items()
             for slot, value in slots.items()
         }
         for group in self.param_groups:

@@ -141,3 +141,13 @@ def test_each_rank_gets_the_loader_state_of_its_data_rank(tmp_path):
     assert found == [{"dp_rank_0": "a"}] * 2 + [{"dp_rank_1": "b"}] * 2
     ckptreg.convert(tmp_path / "out", tmp_path / "full.pt", dst_fmt="fsdp-full", strict=True)
     assert_same_tree(torch.load(tmp_path / "full.pt"), state)
+
+
+def test_a_step_that_parameters_share_is_saved_once_for_each(tmp_path):
+    """FSDP1 saves it so, and an optimizer that loaded one storage would count every step twice."""
+    step = torch.tensor(3.0)
+    optimizer = {"state": {k: {"step": step} for k in "ab"}, "param_groups": [{"params": [*"ab"]}]}
+    write({"model": {"a": arange(2), "b": arange(2)}, "optimizer": optimizer}, tmp_path)
+    state = load(tmp_path, "optim")[0]["state"]
+    state["a"]["step"] += 1
+    assert [slots["step"].item() for slots in state.values()] == [4, 3]
