@@ -1,10 +1,11 @@
 """What a plugin provides: readers that describe, and writers that plan."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from attrs import frozen
+from attrs import field, frozen
 
 from ckptreg.options import NoOptions
 from ckptreg.plan import Plan
@@ -44,6 +45,9 @@ class Reader(ABC):
         """Parse headers and say where the bytes lie. Read no tensor, unless it is tiny."""
 
 
+Slots = Literal["any", "elementwise", "masters"]
+
+
 @frozen(kw_only=True)
 class Abilities:
     """What a format can hold. The core drops or refuses the rest before the writer sees it."""
@@ -62,6 +66,22 @@ class Abilities:
     """The layout axes that may be larger than 1. None is any."""
     conventions: tuple[str, ...] = ()
     """The naming conventions that its loader knows. A model in another is mapped to the first."""
+
+    # The writer sees to these itself. They tell users, and `ckptreg.testing`, what to expect.
+    slots: Slots = "any"
+    """`elementwise`: the optimizer is keyed by name, each slot is a scalar or has its parameter's
+    shape, and a group may be reordered. `masters`: also as `with_masters` makes it, with one step
+    and the same slots for all."""
+    adds: tuple[str, ...] = ()
+    """Globs for the labels of what it makes up if the source lacks it, such as `extra/step`."""
+    names: str | None = None
+    """A regular expression that each name must match. None is any."""
+    even: bool = False
+    """Whether a split must give every rank as much."""
+    config: bool = False
+    """Whether it needs the model's config."""
+    options: Mapping[str, Any] = field(factory=dict, hash=False)
+    """The write options without which it holds less than this."""
 
 
 @frozen(kw_only=True)

@@ -63,6 +63,8 @@ def _say_format(key: str, found: dict[str, Any]) -> None:
 
 
 def _ability(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [f"{key}={each}" for key, each in value.items()]
     if isinstance(value, list):
         return ", ".join(value) or "none"
     return {None: "any", True: "yes", False: "no"}.get(value, str(value))

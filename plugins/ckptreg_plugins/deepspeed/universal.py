@@ -21,6 +21,7 @@ from ckptreg_plugins.deepspeed.roles import Roles, SaveOptions
 
 _GLOBAL_STATE = "zero/optimizer_state.pt"
 _MASTER = "fp32"
+_FILE_NAME = r"(?!\.|optimizer_state\.pt$)[^/\0]+"
 
 
 @frozen(kw_only=True)
@@ -99,7 +100,14 @@ def _refuse_scrambled(model: ModelFiles, masters: Mapping[str, Tensor]) -> None:
 class UniversalWriter(kit.Writer):
     name = folder.UNIVERSAL.name
     Options = SaveOptions
-    abilities = kit.Abilities(optimizer=True, extra=True, ties=True)
+    abilities = kit.Abilities(
+        optimizer=True,
+        extra=True,
+        ties=True,
+        slots="masters",
+        adds=("extra/global_steps", "extra/skipped_steps"),
+        names=_FILE_NAME,
+    )
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
         return fitting.fit(checkpoint, target.options)
@@ -138,7 +146,7 @@ class UniversalWriter(kit.Writer):
 
 
 def _file_name(name: str) -> str:
-    if not re.fullmatch(r"(?!\.|optimizer_state\.pt$)[^/\0]+", name) or len(name.encode()) > 250:
+    if not re.fullmatch(_FILE_NAME, name) or len(name.encode()) > 250:
         raise kit.UnsupportedError(
             f"A universal checkpoint names files after parameters and slots, and {name!r:.80} "
             "cannot be a file's name. Use --rename, or --to deepspeed."

@@ -46,7 +46,19 @@ class ZeroWriter(kit.Writer):
     name = folder.ZERO.name
     Options = WriteOptions
     abilities = kit.Abilities(
-        optimizer=True, extra=True, rank_state=True, ties=True, axes=frozenset({"dp"})
+        optimizer=True,
+        extra=True,
+        rank_state=True,
+        ties=True,
+        axes=frozenset({"dp"}),
+        slots="masters",
+        adds=(
+            "extra/global_steps",
+            "extra/skipped_steps",
+            "optim_extra/*loss_scale*",
+            "optim_extra/overflow",
+        ),
+        options={"stage": 3},
     )
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:

@@ -29,7 +29,7 @@ class WriteOptions:
 class FairscaleWriter(kit.Writer):
     name = FORMAT
     Options = WriteOptions
-    abilities = kit.Abilities(axes=frozenset({"tp"}), conventions=("meta",))
+    abilities = kit.Abilities(axes=frozenset({"tp"}), conventions=("meta",), even=True)
 
     def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
         layout, notes = _with_embedding_split(checkpoint, target)

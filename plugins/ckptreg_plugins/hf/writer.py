@@ -30,7 +30,7 @@ class HfWriter(kit.Writer):
     name = FORMAT
     Options = WriteOptions
     abilities = kit.Abilities(
-        ties=True, dtypes=kit.SAFETENSORS_DTYPES, conventions=("hf", "hf-base")
+        ties=True, dtypes=kit.SAFETENSORS_DTYPES, conventions=("hf", "hf-base"), config=True
     )
 
     def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:

@@ -56,6 +56,8 @@ class MegatronWriter(kit.Writer):
         ties=True,
         axes=frozenset({"dp", "tp", "pp", "ep", "cp"}),
         conventions=("megatron", "megatron-interleaved"),
+        slots="masters",
+        adds=("extra/iteration", f"extra/{_SCHEDULER}"),
     )
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:

@@ -29,6 +29,8 @@ class MetaseqWriter(kit.Writer):
         flat=True,
         axes=frozenset({"dp", "tp"}),
         conventions=("metaseq", "metaseq-unfused"),
+        slots="elementwise",
+        adds=(f"model/{opt_order.VERSION}",),
     )
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
