@@ -1,5 +1,25 @@
+"""The `ckptreg` process. What is set here would be rude of a library."""
+
+import gc
+import os
 import sys
 
-from ckptreg.cli.main import main
 
-sys.exit(main())
+def tune_process() -> None:
+    # Plans are millions of objects with no cycles, which the collector would visit again and again.
+    gc.set_threshold(1_000_000, 50, 100)
+    # NumPy only copies here, and starting its BLAS threads costs more than a small conversion.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def run() -> int:
+    tune_process()
+    from ckptreg.cli.main import main
+
+    code = main()
+    gc.freeze()  # spares a last collection on exit
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(run())
