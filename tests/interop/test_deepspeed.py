@@ -107,7 +107,8 @@ def resume_all(folder):
         results["weights", name] = resume(job, folder / f"weights {name}", load_module_only=True)
     for name in ("dcp", "dcp without moments"):
         results[name] = jobs.resume_under_fsdp(folder / name, folder / f"after {name}", 2)
-    results["dcp-bf16"] = jobs.resume_under_fsdp(folder / "dcp-bf16", folder / "after dcp-bf16", 0)
+    for name in ("dcp-bf16", "dcp-masters"):
+        results[name] = jobs.resume_under_fsdp(folder / name, folder / f"after {name}", 0)
 
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
@@ -147,6 +148,8 @@ def resumed(truth, saves, ours):
 
     ckptreg.convert(saves / "3", ours / "dcp", dst_fmt="dcp")
     ckptreg.write(read("3-bf16"), ours / "dcp-bf16", "dcp")
+    masters = [ckptreg.transforms.use_weights("master")]
+    ckptreg.convert(read("3-bf16"), ours / "dcp-masters", dst_fmt="dcp", transforms=masters)
     checkpoint = read("3")
     state = {
         name: {**slots, "exp_avg": ckptreg.Tensor.zeros("float32", slots["exp_avg"].shape)}
@@ -263,3 +266,12 @@ def test_control_fsdp2_without_the_moments_goes_astray(truth, resumed):
 def test_fsdp2_loads_a_plain_conversion_of_a_bf16_run(truth, resumed):
     for name, value in resumed["dcp-bf16"].items():
         assert_same_tree(value, truth["3-bf16"]["saved"][f"model/{name}"].to(value.dtype))
+
+
+def test_masters_go_to_fsdp2_and_come_back(ours, truth, resumed, tmp_path):
+    saved = truth["3-bf16"]["saved"]
+    assert_same_tree(resumed["dcp-masters"]["up.weight"], saved["optim/up.weight/master"])
+    ckptreg.convert(ours / "after dcp-masters", tmp_path / "out", dst_fmt="deepspeed")
+    back = without_steps(ckptreg.read(tmp_path / "out"))
+    for key in (key for key in saved if key.startswith("optim/")):
+        assert_same_tree(back[key], saved[key], key)

@@ -9,6 +9,7 @@ from attrs import evolve
 
 import ckptreg
 from ckptreg import Checkpoint
+from tests.support import models
 from tests.support.compare import assert_same_tree, labelled
 from tests.support.corpus import Case
 from tests.support.megatron_jobs import Job
@@ -42,16 +43,42 @@ JOBS = {
     "buckets": (replace(BIASED, tp=2, ddp=BUCKETS), {}),
     "unstacked": (replace(BIASED, pp=2), {"stack_layers": False}),
     "fp32": (replace(BIASED, pp=2, dtype=torch.float32, optimizer="plain"), {"optimizer": "plain"}),
+    "trained experts": (replace(MOE, ep=2), {"transformer_impl": "local"}),
     "experts": (replace(MOE, optimizer=None, ep=2), {"release": True, "transformer_impl": "local"}),
 }
 SAVES = {
     "dp_reshardable": ["corpus dp", "corpus tp", "tied pp", "buckets", "unstacked"],
     "dp_zero_gather_scatter": ["corpus pp", "buckets"],
-    "fully_reshardable": ["corpus tp", "corpus plain", "fp32", "experts"],
+    "fully_reshardable": ["corpus tp", "corpus plain", "fp32", "experts", "trained experts"],
     "without args": ["corpus tp", "tied pp"],
     "legacy": ["corpus dp", "corpus pp", "corpus plain", "buckets", "fp32"],
 }
 ALL_SAVES = [(kind, name) for kind, names in SAVES.items() for name in names]
+
+LLAMA = {
+    "num_layers": 2,
+    "hidden_size": 32,
+    "ffn_hidden_size": 12,
+    "num_attention_heads": 4,
+    "num_query_groups": 2,
+    "kv_channels": 8,
+    "layernorm_epsilon": 1e-6,
+    "normalization": "RMSNorm",
+    "add_bias_linear": False,
+}
+PADDED = Job(LLAMA, vocabulary=32, tied=False, tp=2, dtype=torch.float32, optimizer=None)
+INTERLEAVED = replace(PADDED, model={**LLAMA, "rotary_interleaved": True})
+# The transformers model, the convention that it is written in, and the job.
+LLAMAS = {
+    "llama": ("llama", None, PADDED),
+    "tied qwen2": (
+        "qwen2",
+        None,
+        replace(PADDED, model={**LLAMA, "add_qkv_bias": True}, tied=True),
+    ),
+    "interleaved": ("llama", "megatron-interleaved", INTERLEAVED),
+}
+WRONG_ROWS = {"wrong rows": ("llama", None, INTERLEAVED)}
 
 
 def fsdp_state(job):
@@ -116,6 +143,11 @@ def load_and_save_all(folder):
     write(evolve(checkpoint, model=checkpoint.model | swapped), folder / "swapped", release=True)
     (running := replace(GPT, optimizer=None).start()).load(folder / "swapped")
     results["swapped"] = running.held()
+
+    for name, (*_, job) in (LLAMAS | WRONG_ROWS).items():
+        (running := job.start()).load(folder / "from hf" / name)
+        results[name] = running.logits(models.TOKENS)[..., :24]
+        running.save(folder / "llamas" / name)
     return results
 
 
@@ -125,7 +157,18 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ranks(folder):
+def hf_logits(folder):
+    logits = {}
+    for name, (kind, names, job) in (LLAMAS | WRONG_ROWS).items():
+        model = models.small_model(kind, rope_theta=500.0, tie_word_embeddings=job.tied)
+        model.save_pretrained(folder / "hf" / name)
+        ckptreg.write(folder / "hf" / name, folder / "from hf" / name, "megatron", names=names)
+        logits[name] = models.logits(model)
+    return logits
+
+
+@pytest.fixture(scope="module")
+def ranks(folder, hf_logits):
     return run_ranks(load_and_save_all, 2, folder)
 
 
@@ -179,3 +222,20 @@ def test_reads_what_megatron_saved(kind, name, folder, ranks):
 def test_warns_of_state_that_megatron_itself_shifted(folder, ranks, tmp_path):
     report = ckptreg.convert(folder / "shifted", tmp_path / "out", dst_fmt="dcp")
     assert any("Megatron shifts the state" in note.message for note in report.notes)
+
+
+@pytest.mark.parametrize("name", LLAMAS)
+def test_hf_to_megatron_gives_the_same_logits(name, ranks, hf_logits):
+    torch.testing.assert_close(ranks[0][name], hf_logits[name], rtol=0, atol=1e-4)
+
+
+def test_control_another_row_order_gives_other_logits(ranks, hf_logits):
+    assert (ranks[0]["wrong rows"] - hf_logits["wrong rows"]).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("name", LLAMAS)
+def test_megatron_to_hf_gives_the_same_logits(name, folder, ranks, tmp_path):
+    """The config comes from the args alone, and the padding of the vocabulary goes."""
+    ckptreg.convert(folder / "llamas" / name, tmp_path / "out", dst_fmt="hf")
+    logits = models.logits(models.load_pretrained(tmp_path / "out"))
+    torch.testing.assert_close(logits, ranks[0][name], rtol=0, atol=1e-4)

@@ -285,3 +285,15 @@ def test_unlike_layers_are_not_stacked(tmp_path):
 def test_what_cannot_be_held_is_refused(checkpoint, message, tmp_path):
     with pytest.raises(CkptregError, match=message):
         ckptreg.write(checkpoint, tmp_path / "out", "megatron")
+
+
+def test_a_model_that_only_has_llamas_tensors_is_not_exported_as_one(tmp_path):
+    with pytest.raises(CkptregError, match=r"no place for embedding\.position_embeddings"):
+        ckptreg.write(NAMED.read(), tmp_path / "out", "hf")
+    source = NAMED.read()
+    source = evolve(source, model={k: v for k, v in source.model.items() if "position" not in k})
+    report = ckptreg.write(source, tmp_path / "out", "hf")
+    assert "position_embedding_type learned_absolute" in said(report, "warning")
+    source.extra["args"].state["layernorm_zero_centered_gamma"] = True
+    with pytest.raises(CkptregError, match=r"no Llama.*zero_centered_gamma"):
+        ckptreg.write(source, tmp_path / "other", "hf")

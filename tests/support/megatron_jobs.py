@@ -169,6 +169,11 @@ class Running:
 
     def _args(self):
         return Namespace(
+            **self.job.model,
+            group_query_attention=True,
+            swiglu=True,
+            rotary_base=500,
+            vocab_size=24,
             tensor_model_parallel_size=self.job.tp,
             pipeline_model_parallel_size=self.job.pp,
             untie_embeddings_and_output_weights=not self.job.tied,
