@@ -16,11 +16,11 @@ from ckptreg.state.tensor import Tensor
 _SAMPLE = 64  # elements; by chance, unrelated values agree in far fewer
 
 
-def with_masters(checkpoint: Checkpoint) -> Checkpoint:
+def with_masters(checkpoint: Checkpoint, keep_empty_groups: bool = False) -> Checkpoint:
     """The optimizer as such a trainer keeps it: only trained parameters, each with its `master`.
 
     They are under their first names. A member of a group that has no state, where others have
-    some, is taken for frozen. A group that is left with no member goes.
+    some, is taken for frozen. A group that is left with no member goes, unless it is kept.
     """
     if (optimizer := checkpoint.optimizer) is None:
         return checkpoint
@@ -41,19 +41,19 @@ def with_masters(checkpoint: Checkpoint) -> Checkpoint:
             if "master" not in slots and isinstance(master, Cast):
                 widened.append(name)
             slots["master"] = master
-        if members:
+        if members or keep_empty_groups:
             groups.append({**group, "params": members})
     if frozen := [key for key in optimizer.keys if key not in stateful and key not in state]:
         notes.append(Note("info", f"Taken for frozen, having no optimizer state: {some(frozen)}."))
     if lost := sorted(stateful - state.keys(), key=str):
         message = f"The optimizer state of {some(lost)}, which is empty or in no group."
         notes.append(Note("dropped", message))
-    if empty := len(optimizer.param_groups) - len(groups):
+    if empty := len(optimizer.param_groups) - len(groups) * bool(state):
         notes.append(Note("dropped", f"{empty} parameter group(s) with nothing to train."))
     if widened:
         message = f"The source has no master weights, so {some(widened, 3)} are widened to fp32."
         notes.append(Note("info", message))
-    held = evolve(optimizer, state=state, param_groups=groups) if groups else None
+    held = evolve(optimizer, state=state, param_groups=groups) if state else None
     return evolve(checkpoint, optimizer=held, notes=notes)
 
 

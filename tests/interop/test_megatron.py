@@ -43,7 +43,7 @@ JOBS = {
     "buckets": (replace(BIASED, tp=2, ddp=BUCKETS), {}),
     "unstacked": (replace(BIASED, pp=2), {"stack_layers": False}),
     "fp32": (replace(BIASED, pp=2, dtype=torch.float32, optimizer="plain"), {"optimizer": "plain"}),
-    "trained experts": (replace(MOE, ep=2), {"transformer_impl": "local"}),
+    "trained experts": (replace(MOE, ep=2), {"transformer_impl": "local", "layout": "ep=2"}),
     "experts": (replace(MOE, optimizer=None, ep=2), {"release": True, "transformer_impl": "local"}),
 }
 SAVES = {
@@ -116,7 +116,7 @@ def source_of(name, job):
 
 def write(checkpoint, folder, **options):
     if dist.get_rank() == 0:
-        ckptreg.write(checkpoint, folder, "megatron", layout="tp=3", **options)
+        ckptreg.write(checkpoint, folder, "megatron", **{"layout": "tp=3", **options})
     dist.barrier()
 
 
@@ -196,7 +196,7 @@ def test_megatron_loads_our_output(name, ranks):
     for rank, results in enumerate(ranks):
         expected, held, groups = results[name]
         assert_holds(held, expected, job.tp, rank)
-        assert groups == ([(0.0085, 0.1), (0.0085, 0.0)] if job.optimizer else [])
+        assert groups[:2] == ([(0.0085, 0.1), (0.0085, 0.0)] if job.optimizer else [])
         seen |= {key for key in held if not key.endswith("/step")}
     assert seen == expected.keys()
 

@@ -250,8 +250,11 @@ def test_weights_with_no_masters_become_them(fmt, layout, options, dtype, tmp_pa
 
 def test_narrowed_weights_keep_their_fp32_values_as_masters(tmp_path):
     source = foreign()
-    narrowed = evolve(source, model={k: v.cast("bfloat16") for k, v in source.model.items()})
-    back, _ = written(narrowed, tmp_path, stage=3)
+    narrow, options = [ckptreg.transforms.cast("bfloat16")], {"stage": 3}
+    ckptreg.convert(
+        source, tmp_path / "out", dst_fmt="deepspeed", transforms=narrow, dst_options=options
+    )
+    back = ckptreg.read(tmp_path / "out")
     assert_same_tree(back.optimizer.state["a.weight"]["master"].read(), arange(3, 5) / 7)
     assert_same_tree(back.model["a.weight"].read(), (arange(3, 5) / 7).bfloat16())
 

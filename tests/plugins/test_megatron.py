@@ -297,3 +297,15 @@ def test_a_model_that_only_has_llamas_tensors_is_not_exported_as_one(tmp_path):
     source.extra["args"].state["layernorm_zero_centered_gamma"] = True
     with pytest.raises(CkptregError, match=r"no Llama.*zero_centered_gamma"):
         ckptreg.write(source, tmp_path / "other", "hf")
+
+
+def test_groups_whose_members_cannot_be_told_are_reported_and_kept(tmp_path):
+    def add_group(tree):
+        groups = tree["optimizer"]["optimizer"]["param_groups"]
+        groups.append({**groups[0], "lr_mult": 0.1})
+
+    edit(copied(NAMED, tmp_path) / "common.pt", add_group)
+    report = ckptreg.convert(tmp_path / "run", tmp_path / "out")
+    assert "several fit" in said(report, "warning")
+    common = kit.load_torch_save(kit.Location.of(tmp_path / "out/iter_0000003/common.pt").open())
+    assert [g["lr_mult"] for g in common["optimizer"]["optimizer"]["param_groups"]] == [1, 1, 0.1]

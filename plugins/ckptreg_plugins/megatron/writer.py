@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
 from typing import Any, Literal
 
 from attrs import evolve, frozen
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Checkpoint, Note, Optimizer, Plan, PlannedFile, Target, Tensor
-from ckptreg_plugins.megatron import common, folder, groups, names, stacking, torch_dist
+from ckptreg.toolkit import Checkpoint, Note, Plan, PlannedFile, Target
+from ckptreg_plugins.megatron import common, folder, names, saving, stacking, torch_dist
 from ckptreg_plugins.megatron.common import Saved
 from ckptreg_plugins.megatron.names import EMBEDDING, HEAD
 
@@ -67,7 +66,7 @@ class MegatronWriter(kit.Writer):
             checkpoint = evolve(checkpoint, optimizer=None, notes=(*checkpoint.notes, note))
         checkpoint = _without_tied_head(_with_extra_states_apart(checkpoint))
         if checkpoint.optimizer:
-            checkpoint = _with_optimizer_fitted(checkpoint, _flavour(checkpoint, options))
+            checkpoint = saving.fitted(checkpoint, _flavour(checkpoint, options))
         if not _is_release(checkpoint, options):
             checkpoint = _with_progress(checkpoint, options)
         return checkpoint
@@ -84,22 +83,12 @@ class MegatronWriter(kit.Writer):
         shared, record, notes = _common(checkpoint, places, entries)
         if optimizer := checkpoint.optimizer:
             flavour = _flavour(checkpoint, options)
-            for slot in dict.fromkeys(s for slots in optimizer.state.values() for s in slots):
-                held = {
-                    str(k): slots[slot] for k, slots in optimizer.state.items() if slot in slots
-                }
-                stored = {"master": "param" if flavour == "distributed" else "fp32_param"}
-                prefix = f"optimizer.state.{stored.get(slot, slot)}."
-                entries |= (
-                    stacking.tensor_entries(held, places, size, prefix) if slot != "step" else {}
-                )
-            shared["optimizer"] = _saved_optimizer(optimizer, checkpoint.model, flavour, notes)
+            entries |= saving.entries(optimizer, flavour, places, size)
+            shared["optimizer"], changes = saving.common_entry(
+                optimizer, checkpoint.model, flavour, target.layout
+            )
             shared["content_metadata"]["distrib_optim_sharding_type"] = "fully_reshardable"
-            record["param_groups"] = [dict(group) for group in optimizer.param_groups]
-            record["optimizer"] = {k: v for k, v in optimizer.extra.items() if k != "grad_scaler"}
-            record["stateless"] = [
-                k for k, slots in optimizer.state.items() if slots.keys() <= {"step"}
-            ]
+            record, notes = record | saving.record(optimizer), notes + changes
         if record := {key: value for key, value in record.items() if value}:
             shared[common.RECORD] = {"version": common.RECORD_VERSION, **record}
 
@@ -123,7 +112,7 @@ def _is_release(checkpoint: Checkpoint, options: WriteOptions) -> bool:
     return options.release
 
 
-def _flavour(checkpoint: Checkpoint, options: WriteOptions) -> str:
+def _flavour(checkpoint: Checkpoint, options: WriteOptions) -> saving.Flavour:
     """Without the distributed optimizer, an fp32 model has one that keeps no masters."""
     saved = Saved.of(checkpoint)
     if options.optimizer == "distributed" or not (
@@ -169,37 +158,6 @@ def _without_tied_head(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
-def _with_optimizer_fitted(checkpoint: Checkpoint, flavour: str) -> Checkpoint:
-    """Masters, slots of each parameter's shape, and one step for all."""
-    checkpoint = kit.with_masters(checkpoint)
-    if (optimizer := checkpoint.optimizer) is None:
-        return checkpoint
-    step, notes = kit.shared_step(optimizer, map(str, optimizer.state))
-    shared = {} if step is None else {"step": kit.step_tensor(kit.step_count(step))}
-    state: dict[str | int, Mapping[str, Any]] = {}
-    for name, slots in optimizer.state.items():
-        weight = checkpoint.model[str(name)]
-        for slot, value in slots.items():
-            shaped = isinstance(value, Tensor) and value.shape == weight.shape
-            if slot != "step" and (
-                not shaped or not slot.isidentifier() or slot in torch_dist.MASTERS
-            ):
-                raise kit.UnsupportedError(
-                    f"Megatron keeps a step, and slots of each parameter's shape. It cannot hold "
-                    f"the {slot} of {name}. Use --drop optimizer."
-                )
-        needless = flavour == "fp32" and slots["master"] == weight
-        state[name] = {k: v for k, v in slots.items() if k != "master" or not needless} | shared
-    optimizer = evolve(optimizer, state=state)
-    return evolve(checkpoint, optimizer=optimizer, notes=(*checkpoint.notes, *notes))
-
-
-def _step(optimizer: Optimizer | None) -> Any:
-    return (
-        next((slots.get("step") for slots in optimizer.state.values()), None) if optimizer else None
-    )
-
-
 def _with_progress(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
     """A job that resumes needs an iteration, and the state of its own scheduler."""
     extra, notes = dict(checkpoint.extra), list(checkpoint.notes)
@@ -208,7 +166,7 @@ def _with_progress(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
     if options.iteration is None and extra.get("iteration", count) is not count:
         raise kit.OptionError("The extra state's `iteration` is no count. Give -w iteration=N.")
     extra["iteration"] = (
-        kit.step_count(_step(checkpoint.optimizer) or 0) if count is None else count
+        kit.step_count(saving.step_of(checkpoint.optimizer) or 0) if count is None else count
     )
     if checkpoint.optimizer and _SCHEDULER not in extra:
         given = [options.consumed_samples, extra.get("global_samples"), 0]
@@ -266,34 +224,3 @@ def _misleads(key: Any, value: Any) -> bool:
     if key == "args":
         return not isinstance(value, kit.Foreign) or "num_layers" not in kit.settings_of(value)
     return key in common.STRUCTURE or key in ("lr_scheduler", "rng_state")
-
-
-def _saved_optimizer(
-    optimizer: Optimizer, model: Mapping[str, Tensor], flavour: str, notes: list[Note]
-) -> dict[Any, Any]:
-    listed = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
-    if not groups.is_megatrons(optimizer):
-        made = list(groups.regrouped(optimizer, model))
-        listed = [dict(group) for group, _ in made]
-        if changed := [name for _, members in made for name in members]:
-            message = (
-                "Megatron makes its own two groups, and decays no bias or norm. "
-                f"That changes the hyperparameters of {kit.some(changed)}."
-            )
-            notes.append(Note("warning", message))
-    step = _step(optimizer)
-    if step is not None:
-        listed = [{**group, "step": kit.step_count(step)} for group in listed]
-
-    def wrapped(own: list[dict[str, Any]]) -> dict[str, Any]:
-        inner: dict[str, Any] = {"param_groups": own}
-        scaler = {key: optimizer.extra[key] for key in optimizer.extra.keys() & {"grad_scaler"}}
-        if flavour == "distributed":
-            return {"optimizer": inner, "param_state_sharding_type": "fully_reshardable", **scaler}
-        inner["state"] = {} if step is None else {"common_step": step}
-        return {"optimizer": inner, **scaler} if flavour == "mixed" else inner | scaler
-
-    experts = [group for group in listed if group.get("is_expert_parallel")]
-    if not experts:
-        return wrapped(listed)
-    return {0: wrapped([g for g in listed if not g.get("is_expert_parallel")]), 1: wrapped(experts)}
