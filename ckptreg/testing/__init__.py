@@ -1,0 +1,10 @@
+"""Tests for formats: strategies, a bit-exact comparison and a suite to inherit.
+
+It needs the `testing` extra. docs/testing.md is the guide.
+"""
+
+from ckptreg.testing import strategies
+from ckptreg.testing.comparing import assert_same
+from ckptreg.testing.conformance import FormatConformance
+
+__all__ = ["FormatConformance", "assert_same", "strategies"]

@@ -1,0 +1,62 @@
+"""What a format should give back, worked out from its declared abilities and nothing else."""
+
+from attrs import evolve, frozen
+
+from ckptreg.contract import Abilities
+from ckptreg.testing.snapshot import Snapshot, Tree
+
+
+@frozen
+class Verdict:
+    holds: Snapshot
+    losses: tuple[str, ...]
+    """For each loss, words of the warning that must report it."""
+
+
+def judge(source: Snapshot, can: Abilities, world_size: int) -> Verdict:
+    holds, losses = source, []
+    if holds.has_optimizer and not can.optimizer:
+        holds = evolve(holds, optim={}, param_groups=[], optim_extra={})
+        losses.append("the optimizer state")
+    if holds.has_optimizer and can.slots == "masters":
+        holds = _with_masters(holds)
+        if len(holds.param_groups) < len(source.param_groups):
+            losses.append("group(s) with nothing to train")
+
+    if not can.extra:
+        model = {k: v for k, v in holds.model.items() if holds.aliases.get(k, k) in holds.weights}
+        if holds.extra or len(model) < len(holds.model):
+            losses.append("the extra state")
+        holds = evolve(holds, model=model, extra={})
+
+    ranks = holds.rank_state
+    if ranks and not (can.rank_state and len(ranks) == world_size):
+        kept = [ranks[0]] if can.extra or can.rank_state else []
+        holds = evolve(holds, rank_state=kept).settled()
+        losses.append("the state of each rank")
+    return Verdict(holds, tuple(losses))
+
+
+def _with_masters(source: Snapshot) -> Snapshot:
+    """docs/master-weights.md: only what is trained stays, and each has a master."""
+    members = [name for group in source.param_groups for name in group["params"]]
+    trained = [name for name in members if source.optim.get(name)] or members
+    optim = {
+        name: {"master": source.model[name].to("float32"), **source.optim.get(name, {})}
+        for name in trained
+    }
+    groups = [
+        {**group, "params": params}
+        for group in source.param_groups
+        if (params := [name for name in group["params"] if name in optim])
+    ]
+    return evolve(source, optim=optim, param_groups=groups)
+
+
+def in_any_order(snapshot: Snapshot) -> Snapshot:
+    """For a format that joins a group's members, in an order of its own."""
+
+    def ordered(group: Tree) -> Tree:
+        return {**group, "params": sorted(group["params"], key=str)}
+
+    return evolve(snapshot, param_groups=list(map(ordered, snapshot.param_groups)))

@@ -1,0 +1,100 @@
+"""Small models of real architectures, under Hugging Face's names, with Adam's state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import frozen
+
+from ckptreg.testing.optimizers import master_for, step
+from ckptreg.testing.snapshot import Bits, Snapshot
+
+_WIDTH, _INNER, _WORDS, _LAYERS = 16, 24, 32, 2
+_SIZES = {"hidden_size": _WIDTH, "num_hidden_layers": _LAYERS, "num_attention_heads": 4}
+
+
+@frozen
+class Model:
+    snapshot: Snapshot
+    config: Mapping[str, Any]
+
+
+def llama(dtype: str = "float32") -> Model:
+    """With grouped queries, and a head of its own."""
+    layer = {
+        "input_layernorm": (_WIDTH,),
+        "self_attn.q_proj": (_WIDTH, _WIDTH),
+        "self_attn.k_proj": (_WIDTH // 2, _WIDTH),
+        "self_attn.v_proj": (_WIDTH // 2, _WIDTH),
+        "self_attn.o_proj": (_WIDTH, _WIDTH),
+        "post_attention_layernorm": (_WIDTH,),
+        "mlp.gate_proj": (_INNER, _WIDTH),
+        "mlp.up_proj": (_INNER, _WIDTH),
+        "mlp.down_proj": (_WIDTH, _INNER),
+    }
+    shapes = {
+        "model.embed_tokens.weight": (_WORDS, _WIDTH),
+        **{f"model.layers.{n}.{k}.weight": v for n in range(_LAYERS) for k, v in layer.items()},
+        "model.norm.weight": (_WIDTH,),
+        "lm_head.weight": (_WORDS, _WIDTH),
+    }
+    config = {
+        "model_type": "llama",
+        "intermediate_size": _INNER,
+        "num_key_value_heads": 2,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+        "tie_word_embeddings": False,
+    }
+    return _trained(shapes, {}, dtype, config)
+
+
+def opt(dtype: str = "float32") -> Model:
+    """With biases, and a tied head."""
+    layer = {
+        **{f"self_attn.{letter}_proj": (_WIDTH, _WIDTH) for letter in ("k", "v", "q", "out")},
+        "self_attn_layer_norm": (_WIDTH,),
+        "fc1": (_INNER, _WIDTH),
+        "fc2": (_WIDTH, _INNER),
+        "final_layer_norm": (_WIDTH,),
+    }
+    modules = {f"layers.{n}.{k}": v for n in range(_LAYERS) for k, v in layer.items()}
+    shapes = {
+        "model.decoder.embed_tokens.weight": (_WORDS, _WIDTH),
+        "model.decoder.embed_positions.weight": (10, _WIDTH),
+        **{
+            f"model.decoder.{module}.{kind}": shape if kind == "weight" else shape[:1]
+            for module, shape in {"final_layer_norm": (_WIDTH,), **modules}.items()
+            for kind in ("weight", "bias")
+        },
+    }
+    config = {"model_type": "opt", "ffn_dim": _INNER, "max_position_embeddings": 8}
+    return _trained(shapes, {"lm_head.weight": next(iter(shapes))}, dtype, config)
+
+
+def _trained(
+    shapes: Mapping[str, tuple[int, ...]],
+    aliases: dict[str, str],
+    dtype: str,
+    config: Mapping[str, Any],
+) -> Model:
+    masters = {name: master_for(name, shape) for name, shape in shapes.items()}
+    model = {name: master.to(dtype) for name, master in masters.items()}
+    optim = {
+        name: {
+            "step": step(3),
+            **{
+                slot: Bits.noise("float32", shape, name + slot)
+                for slot in ("exp_avg", "exp_avg_sq")
+            },
+            **({} if dtype == "float32" else {"master": masters[name]}),
+        }
+        for name, shape in shapes.items()
+    }
+    snapshot = Snapshot(
+        model=model | {alias: model[name] for alias, name in aliases.items()},
+        aliases=aliases,
+        optim=optim,
+        param_groups=[{"lr": 0.01, "betas": (0.9, 0.95), "eps": 1e-8, "params": list(shapes)}],
+        extra={"epoch": 2},
+    )
+    return Model(snapshot, {**_SIZES, "vocab_size": _WORDS, **config})

@@ -1,0 +1,172 @@
+"""Hypothesis strategies for tensors, checkpoints and layouts.
+
+Those that take formats, by name or as `Abilities`, draw only what none of them refuses. That
+includes what a format drops with a warning. All shrink to a small vector on one rank.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
+
+from attrs import evolve
+from hypothesis import strategies as st
+
+from ckptreg.contract import Abilities, Slots
+from ckptreg.registry import registry
+from ckptreg.state.box import Box
+from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.dtypes import DTYPES
+from ckptreg.state.layout import DATA_AXES, Layout, Rule, Split
+from ckptreg.state.tensor import Shard, Tensor
+from ckptreg.testing import values
+from ckptreg.testing.optimizers import TRAINABLE, with_optimizer
+from ckptreg.testing.snapshot import Bits, Snapshot
+
+__all__ = ["checkpoints", "dtypes", "layouts", "tensors"]
+
+Format = str | Abilities
+
+_ANY_AXES = ("dp", "tp", "replicate", "ep")
+_MOST_RANKS = 8
+
+
+def dtypes(*formats: Format) -> st.SearchStrategy[str]:
+    """The names of dtypes, half of the time one that is trained in."""
+    return st.sampled_from(_dtypes(formats))
+
+
+def tensors(*formats: Format) -> st.SearchStrategy[Tensor]:
+    """Lazy tensors of raw bits, some in irregular and replicated shards."""
+    return values.any_bits(_dtypes(formats)).flatmap(stored)
+
+
+def checkpoints(*formats: Format) -> st.SearchStrategy[Checkpoint]:
+    """Models with odd names and ties, with or without an optimizer and nested extra state."""
+    return snapshots(*formats).flatmap(in_shards)
+
+
+@st.composite
+def layouts(draw: st.DrawFn, checkpoint: Checkpoint, *formats: Format) -> Layout:
+    """Meshes of up to 8 ranks, with a rule for each of the checkpoint's weights."""
+    cans = list(map(_abilities, formats))
+    stated = [can.axes for can in cans if can.axes is not None]
+    able = sorted(frozenset.intersection(*stated)) if stated else list(_ANY_AXES)
+    if checkpoint.optimizer and checkpoint.optimizer.is_positional:
+        able = [axis for axis in able if axis in DATA_AXES]
+    axes: dict[str, int] = {}
+    for axis in draw(st.permutations(able))[:3]:
+        sizes = [n for n in (1, 2, 2, 3, 4) if n * math.prod(axes.values()) <= _MOST_RANKS]
+        if (size := draw(st.sampled_from(sizes))) > 1:
+            axes[axis] = size
+    cutting, even = Layout(axes).model_axes, any(can.even for can in cans)
+    placed = {
+        name: draw(_placements(tensor.shape, {axis: axes[axis] for axis in cutting}, even))
+        for name, tensor in checkpoint.model.items()
+        if cutting and name not in checkpoint.aliases
+    }
+    placed |= {alias: placed[name] for alias, name in checkpoint.aliases.items() if cutting}
+    return Layout(axes, tuple(Rule(_literal(name), each) for name, each in placed.items()))
+
+
+def _literal(name: str) -> str:
+    """A glob that matches no other name."""
+    return "".join(f"[{letter}]" if letter in "*?[" else letter for letter in name)
+
+
+@st.composite
+def _placements(
+    draw: st.DrawFn, shape: tuple[int, ...], axes: Mapping[str, int], even: bool
+) -> dict[str, Split | None]:
+    placements: dict[str, Split | None] = {}
+    for axis, count in axes.items():
+        taken = {split.dim for split in placements.values() if split}
+        splits = [
+            Split(dim, (1,) * parts)
+            for dim, length in enumerate(shape)
+            for parts in (1, 2)
+            if dim not in taken and not length % (parts * count if even or parts > 1 else 1)
+        ]
+        placements[axis] = draw(st.sampled_from([*splits, None]))
+    return placements
+
+
+@st.composite
+def snapshots(draw: st.DrawFn, *formats: Format) -> Snapshot:
+    cans, kinds = list(map(_abilities, formats)), _dtypes(formats)
+    names = values.names([can.names for can in cans if can.names])
+    model: dict[str, Any] = {}
+    aliases = {}
+    for name in draw(st.lists(names, min_size=1, max_size=5, unique=True)):
+        # Only bytes can be shared, so an empty tensor is tied to nothing.
+        firsts = [first for first in model if first not in aliases and model[first].data]
+        if firsts and draw(st.integers(0, 4)) == 4:
+            aliases[name] = draw(st.sampled_from(firsts))
+        model[name] = (
+            model[aliases[name]] if name in aliases else draw(values.any_bits(kinds, name))
+        )
+    snapshot = Snapshot(model=model, aliases=aliases)
+    if "float32" in kinds and draw(st.integers(0, 2)):
+        forms: list[Slots] = ["any", *(can.slots for can in cans)]
+        snapshot = draw(with_optimizer(snapshot, max(forms, key=get_args(Slots).index), kinds))
+    if draw(st.booleans()):
+        nested = values.trees(values.scalars | values.any_bits(kinds))
+        snapshot = evolve(snapshot, extra=draw(st.dictionaries(values.keys, nested, max_size=3)))
+    return snapshot
+
+
+@st.composite
+def with_rank_state(draw: st.DrawFn, snapshot: Snapshot, world_size: int) -> Snapshot:
+    """Perhaps with state that differs on each of so many ranks."""
+    if world_size == 1 or not draw(st.booleans()):
+        return snapshot
+    dtype = next(iter(snapshot.weights.values())).dtype
+    ranks = [{"rng": Bits.noise(dtype, (64,), rank), "seen": rank} for rank in range(world_size)]
+    return evolve(snapshot, rank_state=ranks)
+
+
+@st.composite
+def in_shards(draw: st.DrawFn, snapshot: Snapshot) -> Checkpoint:
+    if not draw(st.booleans()):
+        return snapshot.checkpoint()
+    return snapshot.checkpoint(lambda bits: draw(stored(bits)))
+
+
+@st.composite
+def stored(draw: st.DrawFn, bits: Bits) -> Tensor:
+    """A lazy tensor of these bits. NumPy cuts its shards, and each has bytes of its own."""
+    import numpy as np
+
+    whole = np.frombuffer(bits.data, f"V{DTYPES[bits.dtype].itemsize}").reshape(bits.shape)
+    boxes = draw(tilings(bits.shape))
+    if len(boxes) == 1:
+        return bits.lazy()
+    boxes += draw(st.lists(st.sampled_from(boxes), max_size=1))
+    shards = [
+        Shard(box, Tensor.from_bytes(whole[box.slices].tobytes(), bits.dtype, box.sizes), rank)
+        for rank, box in enumerate(boxes)
+    ]
+    return Tensor.from_shards(bits.dtype, bits.shape, shards)
+
+
+@st.composite
+def tilings(draw: st.DrawFn, shape: tuple[int, ...]) -> list[Box]:
+    """Boxes that cover `shape` once and form no grid. Some are empty."""
+    boxes = [Box.whole(shape)]
+    for _ in range(draw(st.integers(0, 3)) if shape else 0):
+        box = boxes.pop(draw(st.integers(0, len(boxes) - 1)))
+        dim = draw(st.integers(0, len(shape) - 1))
+        offset, size = box.offsets[dim], box.sizes[dim]
+        first = draw(st.integers(0, size))
+        boxes += [box.along(dim, offset + first, size - first), box.along(dim, offset, first)]
+    return boxes
+
+
+def _abilities(format: Format) -> Abilities:
+    return registry().writer(format).item.abilities if isinstance(format, str) else format
+
+
+def _dtypes(formats: Sequence[Format]) -> list[str]:
+    stated = [can.dtypes for can in map(_abilities, formats) if can.dtypes is not None]
+    able = [name for name in DTYPES if all(name in each for each in stated)]
+    usual = [name for name in TRAINABLE if name in able]
+    return usual * (len(able) // max(len(usual), 1)) + able
