@@ -29,7 +29,6 @@ from ckptreg.hookspecs import hookimpl
 from ckptreg.options import option
 from ckptreg.plan import CallbackFile, Checksum, Plan, PlannedFile, Segment
 from ckptreg.sizes import parse_size
-from ckptreg.state import trees
 from ckptreg.state.box import Box, chunk, row_major_strides
 from ckptreg.state.checkpoint import Checkpoint, Envelope
 from ckptreg.state.cut import Cut
@@ -42,6 +41,8 @@ from ckptreg.state.optimizer import Optimizer
 from ckptreg.state.source import Memory, Source
 from ckptreg.state.tensor import Parameter, Shard, Tensor
 from ckptreg.storage.location import Location
+from ckptreg.toolkit import trees
+from ckptreg.toolkit.choosing import find_save, only_one
 from ckptreg.toolkit.flat import (
     FlatUnit,
     Schema,
@@ -59,8 +60,8 @@ from ckptreg.toolkit.masters import (
     step_tensor,
     with_masters,
 )
-from ckptreg.toolkit.parameters import distributed, map_parameters, require_rules
-from ckptreg.toolkit.pickles import dump_tree, load_tree
+from ckptreg.toolkit.parameters import map_parameters, require_rules
+from ckptreg.toolkit.pickles import dump_pickle, load_pickle
 from ckptreg.toolkit.ranks import (
     RankFiles,
     by_key,
@@ -69,12 +70,11 @@ from ckptreg.toolkit.ranks import (
     separate_rank_state,
     with_rank_state,
 )
-from ckptreg.toolkit.safetensors_shards import (
+from ckptreg.toolkit.safetensors_folders import (
     SAFETENSORS_FILES,
-    is_safetensors_index,
-    load_safetensors_shards,
+    find_safetensors,
+    load_safetensors_folder,
     plan_safetensors_folder,
-    safetensors_entries,
 )
 from ckptreg.toolkit.saved_tree import (
     TreeReadOptions,
@@ -151,24 +151,25 @@ __all__ = [
     "chunk",
     "config_file",
     "cut_optimizer",
-    "distributed",
-    "dump_tree",
+    "dump_pickle",
     "find_rank_files",
+    "find_safetensors",
+    "find_save",
     "hookimpl",
     "is_safetensors",
-    "is_safetensors_index",
     "is_torch_save",
     "join_slices",
     "load_dcp",
     "load_param_names",
+    "load_pickle",
     "load_rules",
     "load_safetensors",
-    "load_safetensors_shards",
+    "load_safetensors_folder",
     "load_schema",
     "load_torch_save",
-    "load_tree",
     "map_parameters",
     "master_of",
+    "only_one",
     "option",
     "parse_size",
     "parsing",
@@ -182,7 +183,6 @@ __all__ = [
     "require_rules",
     "rounds_to",
     "row_major_strides",
-    "safetensors_entries",
     "separate_rank_state",
     "settings_of",
     "shared_step",

@@ -7,11 +7,10 @@ from attrs import evolve
 
 from ckptreg.errors import OptionError
 from ckptreg.state import trees
-from ckptreg.state.box import Box
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.layout import Layout
 from ckptreg.state.optimizer import Key
-from ckptreg.state.tensor import Shard, Tensor
+from ckptreg.state.tensor import Tensor
 
 
 def map_parameters(
@@ -63,26 +62,3 @@ def require_rules(checkpoint: Checkpoint, layout: Layout) -> None:
             "Give -r param_names=FILE, or --drop optimizer."
         )
     layout.require_rules(name for name in checkpoint.model if name not in checkpoint.aliases)
-
-
-def distributed(checkpoint: Checkpoint, layout: Layout) -> Checkpoint:
-    """The checkpoint with the shards that `layout` gives. Rank 0 holds all that is not split."""
-
-    def shard(key: Key, tensor: Tensor) -> Tensor:
-        cut = layout.cut(str(key), tensor.shape)
-        shards = [
-            Shard(box, tensor.region(box), rank)
-            for rank in range(layout.world_size)
-            for box, _ in cut.boxes(rank)
-        ]
-        return Tensor.from_shards(tensor.dtype, tensor.shape, shards)
-
-    def whole(tensor: Tensor) -> Tensor:
-        if len(tensor.shards) == 1 and tensor.shards[0].rank == 0:
-            return tensor
-        return Tensor.from_shards(
-            tensor.dtype, tensor.shape, [Shard(Box.whole(tensor.shape), tensor)]
-        )
-
-    require_rules(checkpoint, layout)
-    return map_parameters(checkpoint, shard, whole)

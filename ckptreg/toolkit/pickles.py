@@ -8,7 +8,7 @@ from ckptreg.containers.unpickler import loads
 from ckptreg.state.tensor import Tensor
 
 
-def dump_tree(tree: Any, key_of: Callable[[Tensor], Any] = unsupported) -> bytes:
+def dump_pickle(tree: Any, key_of: Callable[[Tensor], Any] = unsupported) -> bytes:
     """Pickle `tree`, with `key_of(tensor)` standing for each tensor."""
     return dumps(
         tree,
@@ -16,6 +16,6 @@ def dump_tree(tree: Any, key_of: Callable[[Tensor], Any] = unsupported) -> bytes
     )
 
 
-def load_tree(data: bytes, name: str, tensor_of: Callable[[Any], Tensor] | None = None) -> Any:
+def load_pickle(data: bytes, name: str, tensor_of: Callable[[Any], Tensor] | None = None) -> Any:
     """Read any pickle without running it. `name` is what errors call it."""
     return (loads(data, name, persistent=tensor_of) if tensor_of else loads(data, name))[0]

@@ -50,7 +50,7 @@ class FullReader(kit.Reader):
             files.sort(key=lambda file: (file.name not in _ACCELERATE_KEYS, file.name[0] == "o"))
             tree = {_ACCELERATE_KEYS.get(file.name, file.name): _load(file) for file in files}
         else:
-            tree = _load(_only_file(location))
+            tree = _load(kit.only_one(_candidates(location), location, "torch.save file"))
         checkpoint = kit.checkpoint_from_tree(tree, options)
         envelope = evolve(checkpoint.envelope, details={NAME: {"accelerate": accelerate}})
         return kit.with_side_files(evolve(checkpoint, envelope=envelope), location)
@@ -64,15 +64,6 @@ def _candidates(location: Location) -> list[Location]:
     if location.is_file():
         return [location]
     return [file for file in location.children(_ANY_NAME) if file.is_file()]
-
-
-def _only_file(location: Location) -> Location:
-    files = _candidates(location)
-    if len(files) > 1:
-        raise kit.OptionError(f"{location} holds several files. Give one of: {kit.some(files)}.")
-    if not files:
-        raise kit.NotFoundError(f"There is no torch.save file at {location}.")
-    return files[0]
 
 
 def _load(file: Location) -> Any:

@@ -55,16 +55,14 @@ class SafetensorsReader(kit.Reader):
     Options = ReadOptions
 
     def detect(self, location: Location) -> Match | None:
-        if entries := kit.safetensors_entries(location):
+        if entries := kit.find_safetensors(location):
             return Match(Confidence.FORMAT, f"it has {entries[0].name}")
-        if location.is_file() and kit.is_safetensors_index(location):
-            return Match(Confidence.FORMAT, "it is a safetensors index")
         if location.is_file() and kit.is_safetensors(location.open()):
             return Match(Confidence.CONTAINER, "it has a safetensors header")
         return None
 
     def read(self, location: Location, options: ReadOptions) -> Checkpoint:
-        tensors, metadata = kit.load_safetensors_shards(location)
+        tensors, metadata = kit.load_safetensors_folder(location)
         if "DCP_SHARDING_INFO" in metadata:
             raise kit.UnsupportedError(
                 f"{location} holds one rank's shards. Read its folder as dcp."
@@ -95,7 +93,7 @@ def _restored(tensors: dict[str, Tensor], described: str | None, location: Locat
         used.add(key)
         return tensors[key]
 
-    state = kit.load_tree(base64.b64decode(saved["state"]), str(location), tensor_of)
+    state = kit.load_pickle(base64.b64decode(saved["state"]), str(location), tensor_of)
     checkpoint = kit.checkpoint_from_tree({k: v for k, v in tensors.items() if k not in used}, bare)
     return evolve(
         checkpoint,
@@ -151,7 +149,7 @@ def _described(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> Mapping[st
             while key in tensors:
                 key += "_"
             keys[id(tensor)], tensors[key] = key, tensor
-    pickled = base64.b64encode(kit.dump_tree(state, lambda tensor: keys[id(tensor)])).decode()
+    pickled = base64.b64encode(kit.dump_pickle(state, lambda tensor: keys[id(tensor)])).decode()
     saved = {"version": _VERSION, "aliases": dict(checkpoint.aliases), "state": pickled}
     return {_KEY: json.dumps(saved)}
 

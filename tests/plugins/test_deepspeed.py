@@ -123,7 +123,7 @@ def test_tags(tmp_path):
     (root / "latest").write_text("best\n")
     assert_is_case(ckptreg.read(root), ZERO_3)
     (root / "latest").unlink()
-    with pytest.raises(CkptregError, match=r"several saves.*best, global_step3"):
+    with pytest.raises(CkptregError, match=r"several tags.*best, global_step3"):
         ckptreg.read(root)
 
 

@@ -32,7 +32,7 @@ def flattened(tree: Mapping[Any, Any], world_size: int) -> DcpContents:
         return key
 
     # As bytes, so that torch, which unpickles the metadata, builds nothing from it.
-    ours = {"version": _VERSION, "skeleton": kit.dump_tree(visit((), tree))}
+    ours = {"version": _VERSION, "skeleton": kit.dump_pickle(visit((), tree))}
     return DcpContents(entries, paths, {_ATTRIBUTE: ours}, world_size)
 
 
@@ -47,7 +47,7 @@ def _from_skeleton(contents: DcpContents, name: str) -> dict[Any, Any] | None:
         return None
     if ours["version"] > _VERSION:
         raise kit.UnsupportedError(f"{name} was written by a newer ckptreg. Upgrade to read it.")
-    skeleton = kit.load_tree(ours["skeleton"], name)
+    skeleton = kit.load_pickle(ours["skeleton"], name)
     if {node for _, node in trees.walk(skeleton) if type(node) is str} != contents.entries.keys():
         return None  # another tool has edited the metadata
     tree = trees.map_leaves(skeleton, contents.entries.__getitem__)

@@ -6,7 +6,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Checkpoint, Plan, PlannedFile, Target
+from ckptreg.toolkit import Box, Checkpoint, Layout, Plan, PlannedFile, Shard, Target, Tensor
 from ckptreg_plugins.dcp import conventions as names
 from ckptreg_plugins.dcp.nesting import flattened
 
@@ -37,7 +37,7 @@ class DcpWriter(kit.Writer):
             options = evolve(target.options, model_key="model", optimizer_key="optimizer")
             target = evolve(target, options=options)
         if not target.keeps_layout:
-            checkpoint = kit.distributed(checkpoint, target.layout)
+            checkpoint = _distributed(checkpoint, target.layout)
         tree, notes = kit.tree_from_checkpoint(checkpoint, target)
 
         files, replaces = [], _OWN_FILES
@@ -51,6 +51,29 @@ class DcpWriter(kit.Writer):
         if wanted.success:
             files.append(PlannedFile(names.SUCCESS, [b"ok\n"]))
         return Plan(files, replaces=replaces, notes=notes)
+
+
+def _distributed(checkpoint: Checkpoint, layout: Layout) -> Checkpoint:
+    """The checkpoint with the shards that `layout` gives. Rank 0 holds all that is not split."""
+
+    def shard(key: str | int, tensor: Tensor) -> Tensor:
+        cut = layout.cut(str(key), tensor.shape)
+        shards = [
+            Shard(box, tensor.region(box), rank)
+            for rank in range(layout.world_size)
+            for box, _ in cut.boxes(rank)
+        ]
+        return Tensor.from_shards(tensor.dtype, tensor.shape, shards)
+
+    def whole(tensor: Tensor) -> Tensor:
+        if len(tensor.shards) == 1 and tensor.shards[0].rank == 0:
+            return tensor
+        return Tensor.from_shards(
+            tensor.dtype, tensor.shape, [Shard(Box.whole(tensor.shape), tensor)]
+        )
+
+    kit.require_rules(checkpoint, layout)
+    return kit.map_parameters(checkpoint, shard, whole)
 
 
 def _conventions(checkpoint: Checkpoint, options: WriteOptions) -> names.Conventions:

@@ -51,21 +51,14 @@ class Kind:
             if tag in (None, folder.name):
                 return folder
             folder = folder.parent
-        source = "-r tag"
-        if tag is None and (folder / self.tracker).is_file():
-            tag, source = (folder / self.tracker).read_text().strip(), str(folder / self.tracker)
-        if tag and self.is_save(folder / tag):
-            return folder / tag
-        tags = [save.name for save in self._saves(folder)]
-        if not tags:
-            wanted = f" under the tag {tag!r}" if tag else ""
-            raise kit.NotFoundError(f"There is no {self.name} checkpoint in {folder}{wanted}.")
-        choice = f"Choose with -r tag=, from: {kit.some(tags, 20)}."
-        if tag is not None:
-            raise kit.NotFoundError(f"{source} names {tag!r}, which {folder} lacks. {choice}")
-        if len(tags) > 1:
-            raise kit.OptionError(f"{folder} has several saves and no {self.tracker!r}. {choice}")
-        return folder / tags[0]
+        return kit.find_save(
+            folder,
+            tag,
+            option="tag",
+            tracker=self.tracker,
+            named=lambda tag: folder / tag if self.is_save(folder / tag) else None,
+            listed=lambda: self._saves(folder),
+        )
 
     def _saves(self, root: Location) -> list[Location]:
         return [child for child in root.children()[:_TAGS_SEARCHED] if self.is_save(child)]

@@ -30,21 +30,18 @@ class FairscaleReader(kit.Reader):
         return None
 
     def read(self, location: Location, options: ReadOptions) -> Checkpoint:
-        found = _rank_files(location)
-        if not found:
-            raise kit.NotFoundError(f"There is no consolidated.NN.pth at {location}.")
-        if len(found) > 1:
-            firsts = kit.some(files.first for files in found)
-            raise kit.OptionError(f"{location} holds several checkpoints. Give one of: {firsts}.")
-        folder = found[0].first.parent
+        found = kit.only_one(
+            _rank_files(location), location, "consolidated.NN.pth", lambda files: files.first
+        )
+        folder = found.first.parent
         listed = faults.checklist(folder)
-        files = found[0].complete(max(len(listed), max(found[0].files) + 1))
+        files = found.complete(max(len(listed), max(found.files) + 1))
         ranks = location.map(_load, files)
         faults.require_alike(files, ranks)
         known = [CHECKLIST, *(file.name for file in folder.children(RANK_FILES))]
         first = kit.with_side_files(ranks[0], folder, known)
         first = evolve(first, file_sums=faults.file_sums(folder))
-        faults.require_all_ranks(found[0], first)
+        faults.require_all_ranks(found, first)
         if len(files) == 1:
             return evolve(first, layout=Layout({"tp": 1}))
 

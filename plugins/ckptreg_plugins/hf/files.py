@@ -46,7 +46,7 @@ def weights_entry(location: Location, folder: Location) -> Location | None:
 def load_weights(entry: Location) -> tuple[dict[str, Tensor], dict[str, str]]:
     """All tensors of the set that `entry` belongs to, and safetensors' metadata."""
     if "safetensors" in entry.name.lower():
-        return kit.load_safetensors_shards(entry)
+        return kit.load_safetensors_folder(entry)
     files, promised = _bin_files(entry)
     tensors: dict[str, Tensor] = {}
     for file, held in zip(files, entry.map(_load_bin, files), strict=True):

@@ -43,29 +43,30 @@ def iterations(root: Location) -> list[Location]:
 
 
 def find(location: Location, iteration: str | None) -> Location:
-    folder, source = around(location), "-r iteration"
+    folder = around(location)
     if backend(folder):
         if iteration is None or name_of(iteration) == folder.name:
             return folder
         folder = folder.parent
-    if iteration is None and (folder / TRACKER).is_file():
-        iteration, source = (folder / TRACKER).read_text().strip(), str(folder / TRACKER)
-    if iteration and (wanted := folder / name_of(iteration)).is_dir():
-        if backend(wanted):
-            return wanted
-        raise kit.UnsupportedError(
-            f"{wanted} has no {MARKER} and no mp_rank folders. Its save did not finish, or it is "
-            "in Megatron's fsdp_dtensor or torch_dcp format: give that folder, to read it as dcp."
-        )
-    found = iterations(folder)
-    if not found:
-        raise kit.NotFoundError(f"There is no Megatron checkpoint in {folder}.")
-    choice = f"Choose with -r iteration=, from: {kit.some([each.name for each in found], 20)}."
-    if iteration is not None:
-        raise kit.NotFoundError(f"{source} names {iteration!r}, which {folder} lacks. {choice}")
-    if len(found) > 1:
-        raise kit.OptionError(f"{folder} has several iterations and no {TRACKER}. {choice}")
-    return found[0]
+    return kit.find_save(
+        folder,
+        iteration,
+        option="iteration",
+        tracker=TRACKER,
+        named=lambda iteration: _finished(folder / name_of(iteration)),
+        listed=lambda: iterations(folder),
+    )
+
+
+def _finished(wanted: Location) -> Location | None:
+    if not wanted.is_dir():
+        return None
+    if backend(wanted):
+        return wanted
+    raise kit.UnsupportedError(
+        f"{wanted} has no {MARKER} and no mp_rank folders. Its save did not finish, or it is "
+        "in Megatron's fsdp_dtensor or torch_dcp format: give that folder, to read it as dcp."
+    )
 
 
 def with_side_files(checkpoint: Checkpoint, folder: Location) -> Checkpoint:

@@ -96,10 +96,10 @@ def checkpoint_files(location: Location, pattern: str | None) -> list[RankFiles]
             f"There are no numbered files of DTensors or ShardedTensors at {location}. "
             "-r pattern='name{rank}.pt' says where their names have the rank."
         )
-    if len(runs) > 1:
-        firsts = kit.some(sorted(files.first.name for files in runs.values()), 20)
-        raise kit.OptionError(f"{location} holds several checkpoints. Give one of: {firsts}.")
-    ((run, leader),) = runs.items()
+    leader = kit.only_one(
+        sorted(runs.values(), key=str), location, "run", lambda files: files.first.name
+    )
+    run = _run(leader)
     names = {str(files) for files in leaders if _run(files) == run}
     plain = companions(leader, [files for files in sets if files not in leaders])
     names |= {str(files) for files in plain if _is_pickled(files)}

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 from ckptreg.containers.faults import parsing
 from ckptreg.containers.safetensors import load_safetensors, plan_safetensors
-from ckptreg.errors import DamagedError, NotFoundError, OptionError, some
+from ckptreg.errors import DamagedError, NotFoundError, some
 from ckptreg.plan import PlannedFile
 from ckptreg.state.tensor import Tensor
 from ckptreg.storage.location import Location, natural_order
+from ckptreg.toolkit.choosing import only_one
 
 SAFETENSORS_FILES = r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
 """The names that `plan_safetensors_folder` gives."""
@@ -18,15 +19,20 @@ _INDEX = r".*\.safetensors\.index\.json"
 _SHARD = re.compile(r"(.*)-(\d{1,9})-of-(\d{1,9})\.safetensors", re.I | re.S)
 
 
-def safetensors_entries(location: Location) -> list[Location]:
-    """Each checkpoint in a folder, as its index, its one file or its first shard."""
+def find_safetensors(location: Location) -> list[Location]:
+    """Each checkpoint in a folder, as its index, its one file or its first shard.
+
+    An index stands for itself.
+    """
+    if _is_index(location) and location.is_file():
+        return [location]
     entries: dict[str, Location] = {}
     for file in [*location.children(_INDEX), *location.children(r".*\.safetensors")]:
         entries.setdefault(_stem(file.name), file)
     return [entries["model"]] if "model" in entries else list(entries.values())
 
 
-def is_safetensors_index(location: Location) -> bool:
+def _is_index(location: Location) -> bool:
     return bool(re.fullmatch(_INDEX, location.name, re.I))
 
 
@@ -35,16 +41,10 @@ def _stem(name: str) -> str:
     return (shard[1] if shard else re.split(r"\.safetensors", name, flags=re.I)[0]).lower()
 
 
-def load_safetensors_shards(location: Location) -> tuple[dict[str, Tensor], dict[str, str]]:
+def load_safetensors_folder(location: Location) -> tuple[dict[str, Tensor], dict[str, str]]:
     """All the tensors and metadata of a file, an index, a folder, or the set that a shard is of."""
     if location.is_dir():
-        entries = safetensors_entries(location)
-        if not entries:
-            raise NotFoundError(f"{location} holds no .safetensors file.")
-        if len(entries) > 1:
-            names = some((entry.name for entry in entries), 20)
-            raise OptionError(f"{location} holds several checkpoints. Give one of: {names}.")
-        location = entries[0]
+        location = only_one(find_safetensors(location), location, ".safetensors file")
     files, promised = _files(location)
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
@@ -75,7 +75,7 @@ def _files(location: Location) -> tuple[list[Location], dict[str, Location]]:
                 f"{folder} has {len(files)} of {count} shards: {some(f.name for f in files)}."
             )
         return files, {}
-    if not is_safetensors_index(location):
+    if not _is_index(location):
         return [location], {}
     with parsing(location, "safetensors index"):
         weight_map = location.read_json()["weight_map"]
