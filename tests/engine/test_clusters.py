@@ -23,9 +23,9 @@ OPTIONS = ["--to", "dcp", "--layout", "dp=3", "--max-memory", "32K", "--no-fsync
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """16 MiB in 20 shards a tensor. In blocks of 4 KiB, that lasts long enough to be stopped."""
+    """32 MiB in 20 shards a tensor. In blocks of 4 KiB, that lasts long enough to be stopped."""
     folder = tmp_path_factory.mktemp("clusters")
-    save_source(folder / "in.pt", rows=8192)
+    save_source(folder / "in.pt", rows=16384)
     ckptreg.convert(folder / "in.pt", folder / "in", dst_fmt="dcp", layout="dp=20", fsync=False)
     return folder / "in"
 

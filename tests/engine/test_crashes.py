@@ -167,6 +167,28 @@ def test_a_half_published_folder_can_be_overwritten_without_its_staging(tmp_path
     scene.require_recovery(resume=False)
 
 
+def test_other_stems_in_a_half_published_folder_stay_readable(tmp_path, monkeypatch):
+    monkeypatch.setattr(publication, "exchange", lambda a, b: False)
+    state, run = save_source(tmp_path / "in.pt"), tmp_path / "run"
+
+    def write(stem, **options):
+        ckptreg.write(tmp_path / "in.pt", run, "metaseq", layout="dp=3", stem=stem, **options)
+
+    def attempt():
+        with fault_at(lambda: len(list(run.glob("step_10-*"))) == 2, "kill"):
+            write("step_10")
+
+    write("step_1")
+    assert in_child(attempt)
+    for path in run, run / "step_10", *run.glob("step_10-*"):
+        with pytest.raises(ckptreg.CkptregError, match="half published"):
+            ckptreg.read(path)
+    assert ckptreg.read(run / "step_1").model["a"].read().equal(state["model"]["a"])
+    write("step_10", resume=True)
+    assert ckptreg.read(run / "step_10").model["a"].read().equal(state["model"]["a"])
+    assert not litter(tmp_path)
+
+
 def test_files_that_others_write_during_publication_stay(tmp_path, monkeypatch):
     scene, real, names = Scene("old folder", tmp_path, monkeypatch), publication.exchange, []
 

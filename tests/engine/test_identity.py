@@ -1,0 +1,36 @@
+"""Every format's plan is the same in every process, or it could be neither shared nor resumed."""
+
+import json
+import os
+import subprocess
+import sys
+
+from tests.support.corpus import cases
+
+DIGESTS = """
+import json, sys
+import ckptreg
+from ckptreg.api import running
+from ckptreg.engine.identity import outline, provenance
+
+def rehearse(planned, *_):
+    files = planned.checkpoint.origin.files
+    digests[-1] += [outline(planned.plan), provenance(planned.plan, files)]
+
+running.rehearse, digests = rehearse, []
+for path in sys.argv[1:]:
+    digests.append([])
+    ckptreg.convert(path, "out", dry_run=True)
+print(json.dumps(digests))
+"""
+
+
+def test_the_corpus_has_the_same_digests_under_any_hash_seed():
+    def digests(seed):
+        command = [sys.executable, "-c", DIGESTS, *(case.entry for case in cases())]
+        printed = subprocess.check_output(command, env={**os.environ, "PYTHONHASHSEED": seed})
+        return dict(zip(map(str, cases()), json.loads(printed), strict=True))
+
+    first = digests("1")
+    assert [name for name, (_, provenance) in first.items() if provenance is None] == []
+    assert digests("2") == first
