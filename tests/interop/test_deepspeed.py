@@ -47,6 +47,7 @@ RESUMED = {
     "2 to 3": ("2", "deepspeed", {"stage": 3, **SMALL_SUB_GROUPS}, SAVED["3"]),
     "3 to 2": ("3", "deepspeed", {"stage": 2}, SAVED["2"]),
     "3 to 1": ("3-fp16", "deepspeed", {"stage": 1}, SAVED["1-fp16"]),
+    "elastic": ("2-elastic", "deepspeed-universal", {}, Job(2, "bf16", config=UNIVERSAL)),
     "3 to universal to 2": ("3", "deepspeed-universal", {}, Job(2, config=UNIVERSAL)),
     "3 to universal to 3": (
         "3-one-group",

@@ -248,6 +248,12 @@ def _advice(checkpoint: Checkpoint, roles: Roles, zero: Zero, world_size: int) -
         )
     if not checkpoint.optimizer:
         yield Note("info", "There is no optimizer, so the job must pass load_module_only=True.")
+    elif not any(group.keys() - {"params"} for group in checkpoint.optimizer.param_groups):
+        yield Note(
+            "warning",
+            "The groups have no hyperparameters, as under elastic_checkpoint, and DeepSpeed will "
+            "replace the job's with them. --to deepspeed-universal leaves the job's alone.",
+        )
     if checkpoint.optimizer or zero.stage == 3:
         setting = (
             f"sub_group_size {zero.sub_group_size}"
