@@ -4,6 +4,7 @@ import os
 import pty
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -83,9 +84,12 @@ def test_formats(cli):
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "ckptreg", "convert", DCP, tmp_path / "out"]
-    subprocess.run(command, stderr=terminal, env={**os.environ, "TERM": "xterm"}, check=True)
-    shown = os.read(screen, 1 << 16).decode(errors="replace")
-    os.close(screen)
+    process = subprocess.Popen(command, stderr=terminal, env={**os.environ, "TERM": "xterm"})
     os.close(terminal)
-    assert "kB" in shown
-    assert "0:00:00" in shown
+    shown = b""
+    with open(screen, "rb", buffering=0) as output, suppress(OSError):  # how a terminal ends
+        while drawn := output.read(1 << 16):
+            shown += drawn
+    assert process.wait() == 0
+    assert b"kB" in shown
+    assert b"0:00:00" in shown
