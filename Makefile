@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint
+.PHONY: demo test deep lint
 
 demo: $(READY)
 	$(BIN)/python docs/examples/resume_on_other_ranks.py
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile
+
+deep: $(READY)
+	HYPOTHESIS_PROFILE=deep $(BIN)/pytest -n 2 tests/testing tests/state
 
 lint: $(READY)
 	$(BIN)/ruff check .

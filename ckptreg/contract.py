@@ -72,6 +72,8 @@ class Abilities:
     """`elementwise`: the optimizer is keyed by name, each slot is a scalar or has its parameter's
     shape, and a group may be reordered. `masters`: also as `with_masters` makes it, with one step
     and the same slots for all."""
+    empty_groups: bool = True
+    """Whether a parameter group with no members is kept."""
     adds: tuple[str, ...] = ()
     """Globs for the labels of what it makes up if the source lacks it, such as `extra/step`."""
     names: str | None = None

@@ -26,7 +26,8 @@ def load_rules(rules: RulesLike) -> tuple[Rule, ...]:
         shapes = {key: value.shape for key, value in rules.items() if hasattr(value, "shape")}
         if shapes:
             return tuple(
-                Rule(name, shape=tuple(shapes[k])) for k, name in unwrapped(shapes).items()
+                Rule(name, shape=tuple(shapes[k]), exact=True)
+                for k, name in unwrapped(shapes).items()
             )
     return tables.load_rules(rules)
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from glob import escape
 from typing import Any
 
 from attrs import evolve, frozen
@@ -54,7 +55,10 @@ class Sidecar:
             return []
         saved: dict[str, Any] = {"version": _VERSION, "format": self.format}
         saved["aliases"] = dict(self.aliases)
-        saved["rules"] = [[rule.match, rule_table(rule)] for rule in self.rules]
+        saved["rules"] = [
+            [escape(rule.match) if rule.exact else rule.match, rule_table(rule)]
+            for rule in self.rules
+        ]
         if self.convention:
             saved["convention"] = self.convention
         return [PlannedFile(NAME, [json.dumps(saved, indent=1).encode() + b"\n"])]

@@ -62,7 +62,7 @@ def opened(
     options = dict(options)
     if isinstance(source, Mapping):
         return Checkpoint.from_state_dict(source, **options)
-    by_shape = (Rule(name, shape=shape) for name, shape in (shapes or {}).items())
+    by_shape = (Rule(name, shape=shape, exact=True) for name, shape in (shapes or {}).items())
     rules = (*load_rules(options.pop("rules", ())), *by_shape)
     return open_checkpoint(source, options.pop("fmt", None), options, rules)
 

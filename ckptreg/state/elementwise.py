@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @frozen(repr=False)
 class Cast(Elementwise):
     label: str | None = None
-    """What the report calls it if values overflow. None does not look for any."""
+    """What the report calls it if values overflow. None is for masters, and keeps NaNs' bits."""
 
     @property
     def shards(self) -> Sequence[Shard]:
@@ -26,6 +26,29 @@ class Cast(Elementwise):
         from ckptreg.state.torch_bridge import wrap
 
         wrap(out, self.dtype).copy_(wrap(values, self.base.dtype))
+        if self.label is None:
+            keep_nans(values, self.base.dtype.name, out, self.dtype.name)
+
+
+def keep_nans(values: NDArray[Any], source: str, out: NDArray[Any], target: str) -> None:
+    """Give each NaN its sign and payload again, so that a weight survives a stay in its master."""
+    import numpy as np
+
+    if {source, target} not in ({"float32", "bfloat16"}, {"float32", "float16"}):
+        return
+    wide, narrow = (values, out) if source == "float32" else (out, values)
+    if not wide.size or not np.isnan(wide.view("<f4").max()):
+        return
+    nans, words, halves = np.isnan(wide.view("<f4")), wide.view("<u4"), narrow.view("<u2")
+    bits = 10 if "float16" in (source, target) else 7  # of the mantissa
+    mask = (1 << bits) - 1
+    if source == "float32":
+        payloads = (words[nans] >> 23 - bits) & mask
+        payloads[payloads == 0] = 1 << bits - 1  # with none it would be an infinity
+        halves[nans] = (words[nans] >> 31 << 15) | (0x7FFF - mask) | payloads
+    else:
+        own = halves[nans].astype("<u4")
+        words[nans] = (own >> 15 << 31) | (0xFF << 23) | ((own & mask) << 23 - bits)
 
 
 @frozen(repr=False)

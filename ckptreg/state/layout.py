@@ -46,6 +46,8 @@ class Rule:
     """The sub-mesh that these tensors live on; () makes them plain. Other axes hold copies."""
     shape: Shape | None = None
     """The full shape in a reference model, from which `Layout.join` tells how parts were cut."""
+    exact: bool = False
+    """Whether `match` is one tensor's name, so that a `*` or `[` in it matches no other."""
 
 
 @frozen
@@ -249,7 +251,7 @@ class Layout:
         globs = []
         for index, rule in enumerate(self._all_rules):
             exact.setdefault(rule.match, []).append(index)
-            if re.search(r"[*?\[]", rule.match):
+            if not rule.exact and re.search(r"[*?\[]", rule.match):
                 globs.append((index, re.compile(fnmatch.translate(rule.match))))
         return exact, globs
 

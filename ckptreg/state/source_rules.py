@@ -15,7 +15,9 @@ def with_shapes_resolved(
     names = [rule.match for rule in given if rule.shape is not None and rule.match in model]
     if not names or len(layout.model_axes) != 1:
         return layout
-    found = [Rule(name, {layout.model_axes[0]: _split_of(model[name])}) for name in names]
+    found = [
+        Rule(name, {layout.model_axes[0]: _split_of(model[name])}, exact=True) for name in names
+    ]
     return evolve(layout, rules=(*(rule for rule in layout.rules if rule.shape is None), *found))
 
 

@@ -3,7 +3,6 @@
 import tracemalloc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 from unittest import mock
@@ -21,8 +20,9 @@ from ckptreg.storage.location import Location
 from ckptreg.testing import models
 from ckptreg.testing.comparing import assert_same
 from ckptreg.testing.properties import (
+    attempt,
     check_chain,
-    check_nothing_is_lost_silently,
+    excesses,
     for_all,
     wide_stop,
 )
@@ -56,17 +56,17 @@ class FormatConformance:
 
     def test_round_trip(self) -> None:
         """It gives back the same bits, and loses exactly what its abilities leave out."""
-        self._check_chain(0.3, self.subject)
+        check_chain(0.3, self.subject)
 
     def test_resharding(self) -> None:
         """Its own output converts to another layout."""
-        self._check_chain(0.12, self.subject, self.subject)
+        check_chain(0.12, self.subject, self.subject)
 
     def test_converts_to(self, partner: str) -> None:
-        self._check_chain(0.06, self.subject, Subject(partner))
+        check_chain(0.06, self.subject, Subject(partner))
 
     def test_converts_from(self, partner: str) -> None:
-        self._check_chain(0.06, Subject(partner), self.subject)
+        check_chain(0.06, Subject(partner), self.subject)
 
     def test_holds_a_real_model(self) -> None:
         """A Llama and its optimizer, split by the architecture's rules."""
@@ -76,8 +76,7 @@ class FormatConformance:
 
     def test_loses_nothing_silently(self) -> None:
         """Given more than it declares, it refuses, warns, or is exact."""
-        check = partial(check_nothing_is_lost_silently, subject=self.subject)
-        for_all(check, 0.2, self.subject)
+        for_all(excesses(self.subject), attempt, 0.2, self.subject)
 
     def test_detects_its_own_files(self) -> None:
         _assert_detected(self.subject)
@@ -138,10 +137,6 @@ class FormatConformance:
 
     def _others(self) -> list[str]:
         return [name for name in two_way_formats() if name != self.format]
-
-    def _check_chain(self, share: float, *subjects: Subject) -> None:
-        __tracebackhide__ = True
-        for_all(lambda data: check_chain(data, *subjects), share, subjects)
 
 
 def _dtype(subject: Subject) -> str:

@@ -3,7 +3,7 @@
 from attrs import evolve, frozen
 
 from ckptreg.contract import Abilities
-from ckptreg.testing.snapshot import Snapshot, Tree
+from ckptreg.testing.snapshot import Bits, Snapshot, Tree
 
 
 @frozen
@@ -20,8 +20,10 @@ def judge(source: Snapshot, can: Abilities, world_size: int) -> Verdict:
         losses.append("the optimizer state")
     if holds.has_optimizer and can.slots == "masters":
         holds = _with_masters(holds)
-        if len(holds.param_groups) < len(source.param_groups):
-            losses.append("group(s) with nothing to train")
+    groups = [group for group in holds.param_groups if group["params"] or can.empty_groups]
+    if len(groups) < len(holds.param_groups):
+        holds = evolve(holds, param_groups=groups)
+        losses.append("group(s) with nothing to train")
 
     if not can.extra:
         model = {k: v for k, v in holds.model.items() if holds.aliases.get(k, k) in holds.weights}
@@ -42,15 +44,26 @@ def _with_masters(source: Snapshot) -> Snapshot:
     members = [name for group in source.param_groups for name in group["params"]]
     trained = [name for name in members if source.optim.get(name)] or members
     optim = {
-        name: {"master": source.model[name].to("float32"), **source.optim.get(name, {})}
+        name: {"master": _widened(source.model[name]), **source.optim.get(name, {})}
         for name in trained
     }
     groups = [
-        {**group, "params": params}
+        {**group, "params": [name for name in group["params"] if name in optim]}
         for group in source.param_groups
-        if (params := [name for name in group["params"] if name in optim])
     ]
     return evolve(source, optim=optim, param_groups=groups)
+
+
+def _widened(weight: Bits) -> Bits:
+    """torch would set the quiet bit of a float16 NaN, and a master keeps every bit."""
+    wide = weight.to("float32")
+    if weight.dtype != "float16":
+        return wide
+    halves, words = memoryview(weight.data).cast("H"), memoryview(bytearray(wide.data)).cast("I")
+    for index, half in enumerate(halves):
+        if half & 0x7FFF > 0x7C00:
+            words[index] = half >> 15 << 31 | 0xFF << 23 | (half & 0x3FF) << 13
+    return evolve(wide, data=words.tobytes())
 
 
 def in_any_order(snapshot: Snapshot) -> Snapshot:

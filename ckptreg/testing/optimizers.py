@@ -38,9 +38,9 @@ def with_optimizer(draw: st.DrawFn, source: Snapshot, form: Slots, dtypes: list[
         {"lr": 0.1 / (home + 1), **draw(st.fixed_dictionaries({}, optional=_SETTINGS))}
         | {"params": draw(st.permutations(members))}
         for home in (0, 1)
-        if (members := [name for name in able if homes[name] == home])
+        if (members := [name for name in able if homes[name] == home]) or draw(st.booleans())
     ]
-    if not groups:
+    if not any(group["params"] for group in groups):
         return source
     slots, count = draw(st.sampled_from(_SHAPED)), draw(st.sampled_from([3, 1, 1000, None]))
     has_masters, model, optim = draw(st.booleans()), dict(source.model), {}

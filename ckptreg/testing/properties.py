@@ -1,10 +1,10 @@
 """The properties that hold for any format and any chain of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import hypothesis
-from attrs import evolve
+from attrs import evolve, frozen
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
@@ -12,10 +12,28 @@ from ckptreg.errors import CkptregError, PluginError
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.layout import Layout
 from ckptreg.testing import strategies
+from ckptreg.testing.snapshot import Snapshot
 from ckptreg.testing.trial import Stop, Subject, Trial
 
 
-def for_all(check: Callable[[st.DataObject], Any], share: float, salt: object) -> None:
+@frozen
+class Case:
+    """A checkpoint, as plain data and as lazy tensors, and where it is to go."""
+
+    snapshot: Snapshot
+    source: Checkpoint
+    route: Sequence[Stop]
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """How Hypothesis shows it. By itself, it would take pages to spell out every field."""
+        shards = {label: t.shards for label, t in self.source.tensors() if len(t.shards) > 1}
+        stored = [f"{label} is in {[s.box for s in each]}" for label, each in shards.items()]
+        printer.text("\n".join(["", str(self.snapshot), *stored, *map(repr, self.route)]))
+
+
+def for_all(
+    cases: st.SearchStrategy[Case], check: Callable[[Case], None], share: float, salt: object
+) -> None:
     """Run `check` on a share of the examples that the Hypothesis profile allows."""
     __tracebackhide__ = True
     profile = settings()
@@ -23,11 +41,12 @@ def for_all(check: Callable[[st.DataObject], Any], share: float, salt: object) -
     @settings(
         max_examples=max(2, round(profile.max_examples * share)),
         deadline=None,
+        report_multiple_bugs=False,
         suppress_health_check=[HealthCheck.too_slow, HealthCheck.data_too_large],
     )
-    @hypothesis.given(st.data())
-    def run(data: st.DataObject) -> None:
-        check(data)
+    @hypothesis.given(case=cases)
+    def run(case: Case) -> None:
+        check(case)
 
     # Otherwise a seeded profile would give every format the same few examples.
     (hypothesis.seed(repr(salt))(run) if profile.derandomize else run)()
@@ -47,32 +66,45 @@ def wide_stop(subject: Subject) -> Stop:
     return Stop(subject, layout, as_file=bool(subject.suffixes))
 
 
-def check_chain(data: st.DataObject, *subjects: Subject) -> None:
-    """Through each format in turn, at layouts of their own: equal bits and the declared losses."""
+@st.composite
+def chains(draw: st.DrawFn, *subjects: Subject) -> Case:
+    """Through each format in turn, each at a layout of its own."""
+    snapshot = draw(strategies.snapshots(*(each.can for each in subjects)))
+    route = [draw(stops(each, snapshot.checkpoint())) for each in subjects]
+    snapshot = draw(strategies.with_rank_state(snapshot, route[0].layout.world_size))
+    return Case(snapshot, draw(strategies.in_shards(snapshot)), route)
+
+
+def check_chain(share: float, *subjects: Subject) -> None:
+    """At every stop: equal bits, and exactly the declared losses."""
     __tracebackhide__ = True
-    snapshot = data.draw(strategies.snapshots(*(each.can for each in subjects)), "checkpoint")
-    route = [data.draw(stops(each, snapshot.checkpoint()), "stop") for each in subjects]
-    size = route[0].layout.world_size
-    snapshot = data.draw(strategies.with_rank_state(snapshot, size), "with rank state")
-    with Trial.of(snapshot, data.draw(strategies.in_shards(snapshot), "source")) as trial:
-        for stop in route:
+    for_all(chains(*subjects), follow, share, subjects)
+
+
+def follow(case: Case) -> None:
+    with Trial.of(case.snapshot, case.source) as trial:
+        for stop in case.route:
             trial.go(stop)
 
 
-def check_nothing_is_lost_silently(data: st.DataObject, subject: Subject) -> None:
-    """Beyond what it declares, a format refuses, warns, or is exact after all."""
-    __tracebackhide__ = True
-    snapshot = data.draw(strategies.snapshots(), "checkpoint")
-    uneven = evolve(subject.can, even=False)
-    layout = data.draw(strategies.layouts(snapshot.checkpoint(), uneven), "layout")
-    stop = Stop(subject, layout)
-    with Trial.of(snapshot) as trial:
+@st.composite
+def excesses(draw: st.DrawFn, subject: Subject) -> Case:
+    """Checkpoints and splits that take no notice of what the format demands."""
+    snapshot = draw(strategies.snapshots())
+    layout = draw(strategies.layouts(snapshot.checkpoint(), evolve(subject.can, even=False)))
+    return Case(snapshot, snapshot.checkpoint(), [Stop(subject, layout)])
+
+
+def attempt(case: Case) -> None:
+    """The format refuses and leaves nothing behind, or warns, or is exact after all."""
+    (stop,) = case.route
+    with Trial.of(case.snapshot, case.source) as trial:
         try:
             report = trial.write(stop)
         except PluginError:
             raise
         except CkptregError:
             if left := list(trial.outputs[-1].parent.iterdir()):
-                raise AssertionError(f"{subject} refused, and left {left}.") from None
+                raise AssertionError(f"{stop.subject} refused, and left {left}.") from None
             return
         trial.check_reported(stop, report)

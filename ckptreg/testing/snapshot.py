@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from attrs import Factory, evolve, field, frozen
+from attrs import Factory, asdict, evolve, frozen
 
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.dtypes import DTYPES
@@ -16,13 +16,18 @@ from ckptreg.state.tensor import Tensor
 Tree = dict[Any, Any]
 
 
-@frozen
+@frozen(repr=False)
 class Bits:
     """A tensor's row-major bytes."""
 
     dtype: str
     shape: tuple[int, ...]
-    data: bytes = field(repr=lambda data: data[:16].hex() + "..." * (len(data) > 16))
+    data: bytes
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.dtype}{list(self.shape)} {self.data[:12].hex()}{'...' * bool(self.data[12:])}"
+        )
 
     @staticmethod
     def noise(dtype: str, shape: tuple[int, ...], seed: object) -> "Bits":
@@ -79,6 +84,10 @@ class Snapshot:
         return {
             k: v for k, v in self.model.items() if isinstance(v, Bits) and k not in self.aliases
         }
+
+    def __str__(self) -> str:
+        parts = asdict(self, recurse=False).items()
+        return "\n".join(f"{name}: {part}" for name, part in parts if part)
 
     def settled(self) -> "Snapshot":
         """State that all ranks have alike is extra state: no file can tell the two apart."""

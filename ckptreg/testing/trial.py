@@ -1,7 +1,7 @@
 """One checkpoint's way through formats, with every output held against the judge's verdict."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from ckptreg.api.conventions import with_convention
 from ckptreg.api.reading import read
 from ckptreg.api.report import Report
 from ckptreg.api.writing import convert
+from ckptreg.containers.rules import rule_table
 from ckptreg.contract import Abilities
 from ckptreg.errors import OptionError
 from ckptreg.registry import registry
@@ -61,9 +62,9 @@ class Stop:
     """Whether `ckptreg.json` is left in the output."""
 
     def __repr__(self) -> str:
-        rules = {rule.match: dict(rule.placements) for rule in self.layout.rules}
+        rules = {rule.match: rule_table(rule) for rule in self.layout.rules}
         form = " as a file" * self.as_file + " without ckptreg.json" * (not self.sidecar)
-        return f"<{self.subject} at {self.layout}{form} {rules}>"
+        return f"<{self.subject} at {self.layout}{form} {rules or ''}>"
 
 
 @define
@@ -86,18 +87,10 @@ class Trial:
         with tempfile.TemporaryDirectory(prefix="ckptreg-") as folder:
             yield Trial(Path(folder), snapshot, checkpoint or snapshot.checkpoint(), config or {})
 
-    def go(
-        self,
-        stop: Stop,
-        transforms: Sequence[Transform] = (),
-        change: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
-    ) -> Report:
-        """Convert and check. `change` does to the plain data what `transforms` should do."""
+    def go(self, stop: Stop, transforms: Sequence[Transform] = ()) -> None:
+        """Convert and check. `expected` must already be what `transforms` will make."""
         __tracebackhide__ = True
-        self.expected = change(self.expected)
-        report = self.write(stop, transforms=transforms)
-        self.check(stop, report)
-        return report
+        self.check(stop, self.write(stop, transforms=transforms))
 
     def write(self, stop: Stop, **run: Any) -> Report:
         subject, can = stop.subject, stop.subject.can

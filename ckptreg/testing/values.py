@@ -25,9 +25,9 @@ def names(patterns: Collection[str] = ()) -> st.SearchStrategy[str]:
     return dotted.filter(lambda name: all(re.fullmatch(each, name) for each in patterns))
 
 
-def shapes(min_size: int = 0) -> st.SearchStrategy[tuple[int, ...]]:
+def shapes() -> st.SearchStrategy[tuple[int, ...]]:
     """Mostly matrices. Some have no dims, no elements, or dims smaller than a world size."""
-    sizes = st.sampled_from([n for n in (2, 1, 3, 4, 5, 6, 8, 12, 0) if n >= min_size])
+    sizes = st.sampled_from([2, 1, 3, 4, 5, 6, 8, 12, 0])
     return st.sampled_from([1, 2, 2, 2, 3, 0]).flatmap(lambda ndim: st.tuples(*[sizes] * ndim))
 
 
@@ -60,7 +60,9 @@ def _edges(dtype: str) -> list[int]:
 
 @st.composite
 def any_bits(draw: st.DrawFn, dtypes: list[str], salt: object = None) -> Bits:
-    return draw(bits(draw(st.sampled_from(dtypes)), draw(shapes()), salt))
+    dtype, shape = draw(st.sampled_from(dtypes)), draw(shapes())
+    # Pairs are packed along the last dim, so there must be one.
+    return draw(bits(dtype, shape or (1,) * dtype.endswith("_x2"), salt))
 
 
 scalars = st.one_of(

@@ -8,7 +8,7 @@ from attrs import evolve
 
 from ckptreg.errors import OptionError, UnsupportedError, some
 from ckptreg.state.checkpoint import Checkpoint
-from ckptreg.state.elementwise import Cast
+from ckptreg.state.elementwise import Cast, keep_nans
 from ckptreg.state.notes import Note
 from ckptreg.state.optimizer import Key, Optimizer
 from ckptreg.state.tensor import Tensor
@@ -90,10 +90,10 @@ def rounds_to(master: Tensor, weight: Tensor) -> bool:
     """
     if master.shape != weight.shape or master.dtype.name != "float32":
         return False
-    size = min(_SAMPLE, master.numel)
+    size, dtype = min(_SAMPLE, master.numel), weight.dtype.name
     return all(
-        _rounded(master.flatten().narrow(0, start, size), weight.dtype.name)
-        == weight.flatten().narrow(0, start, size).tobytes()
+        _with_one_nan(_rounded(master.flatten().narrow(0, start, size), dtype), dtype)
+        == _with_one_nan(weight.flatten().narrow(0, start, size).tobytes(), dtype)
         for start in {0, master.numel - size}
     )
 
@@ -101,13 +101,26 @@ def rounds_to(master: Tensor, weight: Tensor) -> bool:
 def _rounded(values: Tensor, dtype: str) -> bytes:
     import numpy as np
 
+    if dtype not in ("bfloat16", "float16"):
+        return values.cast(dtype).tobytes()
+    bits = np.frombuffer(values.tobytes(), "<u4")
     if dtype == "bfloat16":
-        bits = np.frombuffer(values.tobytes(), "<u4")
-        return bytes(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2"))
-    if dtype == "float16":
+        halves = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2")
+    else:
         with np.errstate(all="ignore"):
-            return np.frombuffer(values.tobytes(), "<f4").astype("<f2").tobytes()
-    return values.cast(dtype).tobytes()
+            halves = bits.view("<f4").astype("<f2").view("<u2")
+    keep_nans(bits, "float32", halves, dtype)
+    return halves.tobytes()
+
+
+def _with_one_nan(data: bytes, dtype: str) -> bytes:
+    """Which NaN a cast gives depends on the device that made it."""
+    import numpy as np
+
+    if (infinity := {"bfloat16": 0x7F80, "float16": 0x7C00}.get(dtype)) is None:
+        return data
+    halves = np.frombuffer(data, "<u2")
+    return np.where(halves & 0x7FFF > infinity, 0x7FFF, halves).astype("<u2").tobytes()
 
 
 def step_count(step: Any) -> int:

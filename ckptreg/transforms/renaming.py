@@ -76,9 +76,10 @@ def renamed(checkpoint: Checkpoint, moves: Mapping[str, str]) -> Checkpoint:
 def _renamed_layout(layout: Layout, names: Mapping[str, str]) -> Layout:
     """Globs are spelled out: one that was written for the old names could match wrong new ones."""
     rules = [
-        evolve(rule, match=names[old])
+        evolve(rule, match=names[old], exact=True)
         for rule in layout.rules
         for old in ([rule.match] if rule.match in names else fnmatch.filter(names, rule.match))
+        if old == rule.match or not rule.exact
     ]
     return evolve(layout, rules=rules)
 

@@ -105,6 +105,7 @@ class UniversalWriter(kit.Writer):
         extra=True,
         ties=True,
         slots="masters",
+        empty_groups=False,
         adds=("extra/global_steps", "extra/skipped_steps"),
         names=_FILE_NAME,
     )

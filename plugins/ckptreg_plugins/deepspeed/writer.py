@@ -52,6 +52,7 @@ class ZeroWriter(kit.Writer):
         ties=True,
         axes=frozenset({"dp"}),
         slots="masters",
+        empty_groups=False,
         adds=(
             "extra/global_steps",
             "extra/skipped_steps",

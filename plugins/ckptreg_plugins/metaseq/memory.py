@@ -55,7 +55,7 @@ class Record:
 
     @property
     def rules(self) -> list[Rule]:
-        return [Rule(name, {"tp": split}) for name, split in self.splits.items()]
+        return [Rule(name, {"tp": split}, exact=True) for name, split in self.splits.items()]
 
     def entries(self) -> dict[str, Any]:
         splits = {k: s and (s.dim, list(s.sections), s.heads) for k, s in self.splits.items()}

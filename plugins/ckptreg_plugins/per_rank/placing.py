@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from attrs import Factory, frozen
+from attrs import Factory, evolve, frozen
 
 from ckptreg.toolkit import Box, Checkpoint, Layout, Rule, Split, Tensor, trees
 from ckptreg_plugins.per_rank.mesh import Mesh, Spec, split_of
@@ -79,14 +79,15 @@ class Placing:
             name = rule_name(path)
             if name not in rules and (path[0] != "optim" or _first(shares).shape):
                 rules[name] = self._rule(name, path, _first(shares).shape)
+        exact = [evolve(rule, exact=True) for rule in rules.values()]
         if self.root is None:
             copies, rest = divmod(self._world_size, self._group_size)
             axes = {"replicate": copies, "dp": self._group_size}
             simple = rest or copies == 1
-            return Layout({"dp": self._world_size} if simple else axes, [*rules.values()])
+            return Layout({"dp": self._world_size} if simple else axes, exact)
         axes = dict(zip(self._axes, self.root.sizes, strict=True))
         names = dict(zip(axes, self.root.names or axes, strict=True))
-        return Layout(axes, [*rules.values()], {a: name for a, name in names.items() if a != name})
+        return Layout(axes, exact, {a: name for a, name in names.items() if a != name})
 
     def _rule(self, name: str, path: trees.Path, shape: tuple[int, ...]) -> Rule:
         spec, shares = self._specs[path], self._sharded[path]

@@ -1,0 +1,50 @@
+"""Faults that the generated tests have found, each as a plain case."""
+
+import pytest
+import torch
+
+import ckptreg
+from ckptreg import Checkpoint, Layout, Optimizer, Tensor
+from ckptreg.testing import assert_same
+from ckptreg.toolkit import Rule, Split, rounds_to
+
+
+def every_pattern(dtype):
+    return Tensor.from_bytes(
+        torch.arange(1 << 16).to(torch.uint16).numpy().tobytes(), dtype, [1 << 16]
+    )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_weight_keeps_its_nans_in_a_master(tmp_path, dtype, stage):
+    optimizer = Optimizer({}, [{"lr": 0.1, "params": ["w"]}])
+    source = Checkpoint({"w": every_pattern(dtype)}, optimizer)
+    ckptreg.write(source, tmp_path / "out", "deepspeed", layout="dp=2", stage=stage)
+    assert ckptreg.read(tmp_path / "out").model["w"].tobytes() == source.model["w"].tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_nan_with_only_low_bits_stays_a_nan(dtype):
+    master = Tensor.from_bytes((0x7F800001).to_bytes(4, "little"), "float32", (1,))
+    assert master.cast(dtype).read().isnan().all()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_master_that_is_nan_rounds_to_any_nan(dtype):
+    master = Tensor.from_bytes((0x7FC00000).to_bytes(4, "little"), "float32", (1,))
+    assert rounds_to(master, Tensor.from_bytes(b"\xff\x7f", dtype, (1,)))
+    assert not rounds_to(master, Tensor.from_bytes(b"\0\0", dtype, (1,)))
+
+
+@pytest.mark.parametrize("fmt", ["metaseq", "dtensor"])
+def test_a_name_like_a_glob_places_no_other_tensor(tmp_path, fmt):
+    values = torch.arange(16.0).reshape(4, 4)
+    source = Checkpoint.from_state_dict({"w[0]": values, "w0": -values})
+    rules = [Rule("w[[]0]", {"tp": Split(0)}), Rule("w0", {"tp": Split(1)})]
+    ckptreg.write(source, tmp_path / "out", fmt, layout=Layout({"tp": 2}, rules))
+    (tmp_path / "out" / "ckptreg.json").unlink(missing_ok=True)
+    assert_same(tmp_path / "out", source)
+    ckptreg.convert(tmp_path / "out", tmp_path / "again", dst_fmt="fairscale", layout="tp=2")
+    assert torch.load(tmp_path / "again" / "consolidated.00.pth")["w0"].shape == (4, 2)
+    assert_same(tmp_path / "again", source)
