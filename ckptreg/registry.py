@@ -3,15 +3,15 @@
 import functools
 from collections.abc import Callable
 from importlib import metadata
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_type_hints
 
 import attrs
 import pluggy
 
 from ckptreg import hookspecs
 from ckptreg.architecture import Architecture
-from ckptreg.contract import API_VERSION, Reader, Writer
-from ckptreg.errors import OptionError, PluginError, nearest
+from ckptreg.contract import API_VERSION, Abilities, Reader, Writer
+from ckptreg.errors import OptionError, PluginError, nearest, some
 
 T = TypeVar("T", Reader, Writer, Architecture)
 
@@ -59,9 +59,12 @@ class Registry:
 
     def add(self, plugin: object, name: str, distribution: str) -> Callable[[], None]:
         """Register all of a plugin or, if any part is faulty, none. Returns what undoes it."""
-        if (needed := getattr(plugin, "CKPTREG_API", API_VERSION)) > API_VERSION:
+        if type(needed := getattr(plugin, "CKPTREG_API", API_VERSION)) is not int:
+            raise PluginError(f"Plugin {name} is faulty: CKPTREG_API is {needed!r}, no integer.")
+        if needed > API_VERSION:
             raise PluginError(
-                f"Plugin {name} needs plugin API {needed}; this ckptreg has {API_VERSION}."
+                f"Plugin {name} needs plugin API {needed}; this ckptreg has {API_VERSION}. "
+                "Upgrade ckptreg."
             )
         if self._manager.is_registered(plugin):
             raise PluginError(f"Plugin {name} is registered already.")
@@ -86,8 +89,11 @@ class Registry:
             for hook, (kind, table) in tables.items():
                 for items in self._manager.subset_hook_caller(hook, others)():
                     for item in items:
-                        table.append(Offer(_checked(item, kind), name, distribution))
-                        added.append((table, table[-1]))
+                        offer = Offer(_checked(item, kind), name, distribution)
+                        if any(offer.full_name == other.full_name for other in table):
+                            raise ValueError(f"{distribution} offers {item.name!r} twice")
+                        table.append(offer)
+                        added.append((table, offer))
             if not self._manager.get_hookcallers(plugin):
                 raise TypeError("it has no hook marked with @hookimpl")
         except Exception as error:
@@ -101,6 +107,13 @@ class Registry:
     def writer(self, name: str) -> Offer[Writer]:
         return self._find(self.writers, name, "write")
 
+    def reader_for(self, writer: Writer) -> Offer[Reader]:
+        """The reader of what `writer` writes: its own distribution's, if that has one."""
+        own = {offer.full_name for offer in self.writers if offer.item is writer}
+        return next((o for o in self.readers if o.full_name in own), None) or self.reader(
+            writer.name
+        )
+
     def _find(self, offers: list[Offer[T]], name: str, verb: str) -> Offer[T]:
         found = [offer for offer in offers if name in (offer.item.name, offer.full_name)]
         if len(found) == 1:
@@ -112,7 +125,20 @@ class Registry:
             if broken.plugin == name.rpartition(":")[2]:
                 raise PluginError(f"Plugin {name} of {broken.distribution}: {broken.error}")
         known = {offer.item.name for offer in offers}
-        raise OptionError(f"No plugin can {verb} a format called {name!r}. {nearest(name, known)}")
+        raise OptionError(
+            f"No plugin can {verb} a format called {name!r}. {nearest(name, known)}{self.caveat}"
+        )
+
+    @property
+    def caveat(self) -> str:
+        """A sentence to add when a format is not found: a broken plugin may have it."""
+        broken = some(plugin.plugin for plugin in self.broken)
+        return f" These plugins are broken: {broken}; see `ckptreg formats`." if broken else ""
+
+    def name_of(self, offer: Offer[Reader]) -> str:
+        """The shortest name that selects this reader."""
+        shared = sum(other.item.name == offer.item.name for other in self.readers) > 1
+        return offer.full_name if shared else offer.item.name
 
 
 def _checked(item: Any, kind: type) -> Any:
@@ -120,8 +146,12 @@ def _checked(item: Any, kind: type) -> Any:
         raise TypeError(f"{item!r} is not an instance of {kind.__name__}")
     if not isinstance(getattr(item, "name", None), str):
         raise TypeError(f"{type(item).__name__} has no name")
-    if kind is not Architecture and not attrs.has(type(item).Options):  # type: ignore[attr-defined]
-        raise TypeError(f"{type(item).__name__}.Options is not an attrs class")
+    if isinstance(item, Writer) and not isinstance(item.abilities, Abilities):
+        raise TypeError(f"{type(item).__name__}.abilities is not an Abilities")
+    if isinstance(item, Reader | Writer):
+        if not attrs.has(item.Options):
+            raise TypeError(f"{type(item).__name__}.Options is not an attrs class")
+        get_type_hints(item.Options)  # or else listing the formats would fail for them all
     return item
 
 

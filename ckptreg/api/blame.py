@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ckptreg.errors import CkptregError, PluginError
+from ckptreg.registry import Offer
+
+_OURS = "ckptreg"
 
 
 @contextmanager
@@ -12,7 +15,11 @@ def blaming(plugin: object, action: str) -> Iterator[None]:
     try:
         yield
     except CkptregError as error:
-        error.add_note(f"While {plugin} tried to {action}.")
+        if isinstance(plugin, Offer) and plugin.distribution != _OURS:
+            # The message is all that a command shows, and its user must know whose words they are.
+            error.args = (f"{error} This comes from {plugin}.",)
+        else:
+            error.add_note(f"While {plugin} tried to {action}.")
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error!s:.300}"

@@ -16,12 +16,14 @@ def detect(location: Location) -> tuple[Offer[Reader], Match, list[Note]]:
     """The reader that is surest of `location`, its reason, and notes on readers that failed."""
     matches, failures = _ask_readers(location)
     if not matches:
-        raise failures[0] if failures else _unrecognised(location)
+        refusals = [error for error in failures if not isinstance(error, PluginError)]
+        raise refusals[0] if refusals else _unrecognised(location, failures)
     surest = max(match.confidence for _, match in matches)
     best = [(offer, match) for offer, match in matches if match.confidence == surest]
     if len(best) > 1:
         candidates = "; or ".join(f"{offer}, as {match.reason}" for offer, match in best)
-        raise OptionError(f"{location} could be {candidates}. Choose with --from.")
+        choices = " or ".join(f"--from {registry().name_of(offer)}" for offer, _ in best)
+        raise OptionError(f"{location} could be {candidates}. Choose with {choices}.")
     notes = [Note("info", str(error)) for error in failures if isinstance(error, PluginError)]
     return *best[0], notes
 
@@ -35,7 +37,9 @@ def _ask_readers(
             with blaming(offer, f"recognise {location}"):
                 # A location of its own: what a reader only glances at is not part of the source.
                 if match := offer.item.detect(Location(location.path, location.store)):
-                    matches.append((offer, Match(match.confidence, match.reason)))
+                    if not isinstance(match, Match):
+                        raise TypeError(f"it returned {match!r}, not a Match")
+                    matches.append((offer, match))
         except OutageError:  # to go on might choose a lesser reader, after a long wait for each
             raise
         except CkptregError as error:
@@ -43,7 +47,7 @@ def _ask_readers(
     return matches, failures
 
 
-def _unrecognised(location: Location) -> CkptregError:
+def _unrecognised(location: Location, failures: list[CkptregError]) -> CkptregError:
     if not location.exists():
         return NotFoundError(f"{location} does not exist.")
     if location.is_file():
@@ -54,8 +58,7 @@ def _unrecognised(location: Location) -> CkptregError:
             f"{location} is not itself a checkpoint. Give one of: {some(inside, 20)}."
         )
     known = ", ".join(sorted({offer.item.name for offer in registry().readers}))
-    broken = some(plugin.plugin for plugin in registry().broken)
+    crashes = "".join(f" {error}" for error in failures)
     return OptionError(
-        f"{location} is not a checkpoint in any known format ({known})."
-        + (f" These plugins are broken: {broken}; see `ckptreg formats`." if broken else "")
+        f"{location} is not a checkpoint in any known format ({known}).{registry().caveat}{crashes}"
     )

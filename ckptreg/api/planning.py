@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from attrs import evolve, frozen
@@ -16,12 +18,13 @@ from ckptreg.api.layouts import LayoutLike, target_layout
 from ckptreg.contract import Target, Writer
 from ckptreg.errors import some
 from ckptreg.options import make_options
-from ckptreg.plan import Plan, PlannedFile
+from ckptreg.plan import CallbackFile, Plan, PlannedFile, Segment
 from ckptreg.registry import Offer
 from ckptreg.state.checkpoint import Checkpoint, Origin
 from ckptreg.state.layout import Layout, Rule
 from ckptreg.state.notes import Note
 from ckptreg.state.tensor import Tensor
+from ckptreg.storage.local import explained
 from ckptreg.storage.location import Location, stays_inside
 from ckptreg.storage.urls import public
 
@@ -68,6 +71,7 @@ def plan_output(
     plan = _with_side_files(plan, checkpoint, writer, target.layout)
     plan = evolve(
         plan,
+        files=[_answerable(file, offer) for file in plan.files],
         notes=(*checkpoint.notes, *plan.notes),
         comparisons=(*checkpoint.comparisons, *plan.comparisons, *replica_comparisons(checkpoint)),
     )
@@ -75,11 +79,32 @@ def plan_output(
 
 
 def _check(plan: Plan) -> None:
+    if not isinstance(plan, Plan):
+        raise TypeError(f"it returned a {type(plan).__name__}, not a Plan")
+    for file in plan.files:
+        for kind in set(map(type, file.segments)) if isinstance(file, PlannedFile) else ():
+            if not issubclass(kind, Segment):
+                raise TypeError(f"its {file.name} has a {kind.__name__} for a segment")
     names = [file.name for file in plan.files]
     if not names or len(set(names)) != len(names) or (plan.single_file and len(names) > 1):
         raise ValueError(f"its plan has the files [{some(names)}]")
     if outside := [name for name in names if not stays_inside(name)]:
         raise ValueError(f"it would write outside the destination: {some(outside)}")
+
+
+def _answerable(
+    file: PlannedFile | CallbackFile, offer: Offer[Writer]
+) -> PlannedFile | CallbackFile:
+    if isinstance(file, PlannedFile):
+        return file
+    return evolve(file, write=partial(_call_back, file, str(offer)))
+
+
+def _call_back(file: CallbackFile, plugin: str, path: Path) -> None:
+    with blaming(plugin, f"write {file.name}"), explained("write", path):
+        file.write(path)
+        if not path.is_file():
+            raise ValueError("its callback made no file")
 
 
 def _with_side_files(plan: Plan, checkpoint: Checkpoint, writer: Writer, layout: Layout) -> Plan:

@@ -83,5 +83,7 @@ def _check(checkpoint: Checkpoint) -> None:
     for alias, name in checkpoint.aliases.items():
         if alias not in checkpoint.model or name not in checkpoint.model:
             raise ValueError(f"it ties {alias} to {name}, and its model lacks one of them")
-    for _ in checkpoint.tensors():
-        pass  # the walk enforces the limits on depth and size, for all that recurses later
+    # The walk also enforces the limits on depth and size, for all that recurses later.
+    for label, tensor in checkpoint.tensors():
+        if type(tensor) is Tensor:
+            raise TypeError(f"its {label} has no data: make it with Tensor.from_source")

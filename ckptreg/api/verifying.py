@@ -28,7 +28,7 @@ class Verifier:
         self._planned, self._format = planned, writer.name
         self._expected = planned.plan.holds or planned.checkpoint
         try:
-            self._reader = registry().reader(writer.name).item
+            self._reader = registry().reader_for(writer)
         except CkptregError as error:
             raise UnsupportedError(f"--verify needs a reader for {writer.name}. {error}") from error
 
@@ -69,7 +69,7 @@ class Verifier:
         for options in self._reader_options():
             try:
                 where = Location(staged.path, staged.store)
-                actual = open_checkpoint(where, self._format, options, rules)
+                actual = open_checkpoint(where, self._reader.full_name, options, rules)
             except StorageError:
                 raise
             except CkptregError as error:
@@ -86,7 +86,7 @@ class Verifier:
         yield given
         places = {"model_key": envelope.model_path, "optimizer_key": envelope.optimizer_path}
         hints = {}
-        for name in places.keys() & attrs.fields_dict(self._reader.Options).keys():
+        for name in places.keys() & attrs.fields_dict(self._reader.item.Options).keys():
             if (asked := getattr(self._planned.options, name, None)) is not None:
                 hints[name] = asked
             elif (path := places[name]) is not None:
