@@ -21,8 +21,6 @@ Codec = Literal["zstd", "deflate"]
 
 _STEP = 256 << 10
 _IDLE_CURSORS = 16  # each keeps its codec's window, 2 MB at zstd's default level
-# Deflate cannot pass 1,032 to 1. Zstd reaches about 32,000 on zeros, which fresh moments are.
-_GREATEST_RATIO = 40_000
 
 
 class _Reading:
@@ -102,9 +100,11 @@ class Decompressed(Source):
                 _idle.append(cursor)
 
 
-def decompressed(packed: Source, codec: Codec, size: int | None = None) -> Source:
+def decompressed(
+    packed: Source, codec: Codec, size: int | None = None, most: int = limits.TENSOR_BYTES
+) -> Source:
     """What `packed` unpacks to. If the size is not known, one pass through it finds out."""
-    greatest = min(packed.size * _GREATEST_RATIO, limits.TENSOR_BYTES)
+    greatest = min(packed.size * limits.COMPRESSION_RATIO, most)
     if size is None:
         size, first = 0, b""
         for chunk in _chunks(packed, codec):
@@ -114,5 +114,7 @@ def decompressed(packed: Source, codec: Codec, size: int | None = None) -> Sourc
         if size == len(first) <= _STEP // 8:
             return Memory(first, packed.name)
     if size > greatest:
-        raise DamagedError(f"{packed.name} claims to unpack to an impossible {size} bytes.")
+        raise DamagedError(
+            f"{packed.name} unpacks to over {greatest} bytes, more than it can hold."
+        )
     return Decompressed(packed, codec, size, packed.name)

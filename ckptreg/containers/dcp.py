@@ -10,6 +10,8 @@ from typing import Any
 
 from attrs import Factory, frozen
 
+from ckptreg import limits
+from ckptreg.containers.bounds import bounded, read_header
 from ckptreg.containers.dcp_items import TensorItem, load_item
 from ckptreg.containers.faults import parsing, refuse_impostor
 from ckptreg.containers.pickler import dumps
@@ -30,6 +32,7 @@ DCP_FILES = r"\.metadata|__\d+\.metadata|__\d+_\d+\.distcp"
 """The names of the container's files."""
 
 _ZSTD = "stream.zstd/1"
+_PLAIN = frozenset({str, int})
 
 
 @frozen
@@ -55,13 +58,15 @@ def load_dcp(folder: Location) -> DcpContents:
     # Ranks with nothing to write leave empty files, which count towards the world size.
     data_files = folder.map(Location.open, folder.children(r"__\d+_\d+\.distcp"))
     ranks = {_rank(posixpath.basename(file.name)) for file in data_files}
+    if max(ranks, default=0) >= limits.RANKS:
+        raise DamagedError(f"{data_files[-1].name} claims over {limits.RANKS} ranks.")
     if files != [joint] and (lost := _absent({_rank(file.name) for file in files}, ranks)):
         raise NotFoundError(f"{folder} lacks {some(f'__{rank}.metadata' for rank in lost)}.")
 
     reading = _Reading(folder)
     for file, metadata in zip(files, folder.map(_load_metadata, files), strict=True):
         with parsing(file, "DCP metadata"):
-            reading.add(metadata.attributes)
+            reading.add(metadata.attributes, file.open())
     return reading.contents(world_size=1 + max(ranks, default=0))
 
 
@@ -78,7 +83,7 @@ def _rank(file_name: str) -> int:
 def _load_metadata(file: Location) -> Any:
     source = file.open()
     refuse_impostor(source)
-    metadata, _ = loads(source.read(), source.name)
+    metadata, _ = loads(read_header(source), source.name)
     if not isinstance(metadata, Foreign):
         raise DamagedError(f"{file} is not DCP metadata.")
     return metadata
@@ -96,10 +101,16 @@ class _Reading:
         self._paths: dict[str, trees.Path] = {}
         self._attributes: dict[str, Any] = {}
 
-    def add(self, metadata: dict[str, Any]) -> None:
+    def add(self, metadata: dict[str, Any], file: Source) -> None:
         places = {}
         for index, place in metadata.pop("storage_data").items():
-            places[index.state["fqn"], index.state.get("offset")] = place.state
+            key, offsets = index.state["fqn"], index.state.get("offset")
+            # Hashing a tuple recurses without any bound.
+            if not _PLAIN.issuperset(
+                map(type, (key, place.state["relative_path"], *(offsets or ())))
+            ):
+                raise TypeError("an item is not listed by name and offsets")
+            places[key, offsets] = place.state
         # Each file's last item first, so that every file that is absent or short gets named.
         in_order = sorted(places.values(), key=lambda place: place["offset"])
         self._folder.map(self._locate, {p["relative_path"]: p for p in in_order}.values())
@@ -113,7 +124,7 @@ class _Reading:
                 kind = self._add_chunks(key, entry.state, places)
             if self._kinds.setdefault(key, kind) != kind:
                 raise DamagedError(f"{self._folder}: the ranks disagree on what {key} is.")
-        paths = metadata.pop("planner_data", None)
+        paths = bounded(metadata, file.name, file.size).pop("planner_data", None)
         if isinstance(paths, dict):
             self._paths |= {key: tuple(path) for key, path in paths.items()}
         self._attributes |= metadata
@@ -146,7 +157,9 @@ class _Reading:
         file.require(offset, length)
         transforms = list(place.get("transform_descriptors") or ())
         if transforms not in ([], [_ZSTD]):
-            raise UnsupportedError(f"{file.name} is encoded with {transforms}. Only zstd is known.")
+            raise UnsupportedError(
+                f"{file.name} is encoded with {trees.brief(transforms)}. Only zstd is known."
+            )
         return file, offset, length, bool(transforms)
 
     def contents(self, world_size: int) -> DcpContents:

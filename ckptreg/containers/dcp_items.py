@@ -5,6 +5,7 @@ from typing import Any
 
 from attrs import frozen
 
+from ckptreg import limits
 from ckptreg.containers import torch_pickle
 from ckptreg.containers.compressed import decompressed
 from ckptreg.containers.faults import parsing
@@ -35,19 +36,21 @@ class TensorItem(Deferred):
 
 def load_item(key: str, file: Source, offset: int, length: int, zstd: bool) -> Any:
     """The object saved in an item."""
-    return load_torch_save(_open(key, file, offset, length, zstd))
+    return load_torch_save(_open(key, file, offset, length, zstd, limits.PICKLE_BYTES))
 
 
-def _open(key: str, file: Source, offset: int, length: int, zstd: bool) -> Source:
+def _open(key: str, file: Source, offset: int, length: int, zstd: bool, most: int) -> Source:
     item: Source = file.extent(offset, length, f"{file.name} (item {key})")
     if length <= _SMALL_ITEM:
         item = Memory(item.read(), item.name)
-    return decompressed(item, "zstd") if zstd else item
+    return decompressed(item, "zstd", most=most) if zstd else item
 
 
 @lru_cache(maxsize=256)
 def _resolve(item: TensorItem) -> Tensor:
-    source = _open(item.key, item.file, item.offset, item.length, item.zstd)
+    source = _open(
+        item.key, item.file, item.offset, item.length, item.zstd, limits.grown(item.nbytes)
+    )
     name, is_zip = source.name, source.read(0, min(source.size, len(MAGIC))) == MAGIC
     shared = None if is_zip else _safetensors_at(item.file, item.offset)
     saved = load_torch_save(source) if shared is None else shared.get(item.key)
@@ -57,7 +60,9 @@ def _resolve(item: TensorItem) -> Tensor:
         if saved is None:
             raise UnsupportedError(f"{name} is a {kind}, whose values only that class knows.")
     if not isinstance(saved, Tensor) or (saved.dtype, saved.shape) != (item.dtype, item.shape):
-        raise DamagedError(f"{name} holds {saved!r:.80}, where the metadata promises {item}.")
+        raise DamagedError(
+            f"{name} holds {trees.brief(saved)}, where the metadata promises {item}."
+        )
     return saved
 
 

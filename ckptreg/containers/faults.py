@@ -1,6 +1,7 @@
 """Saying what is wrong with a file."""
 
 import struct
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -32,7 +33,7 @@ def parsing(name: object, what: str) -> Iterator[None]:
 
 def refuse_impostor(source: Source) -> None:
     """Recognise what failed downloads and copies leave in a checkpoint's place."""
-    head = source.read(0, min(source.size, 64)).lstrip().lower()
+    head = source.read(0, min(source.size, 64)).removeprefix(BOM_UTF8).lstrip().lower()
     if not source.size:
         raise DamagedError(f"{source.name} is empty.")
     if head.startswith(b"version https://git-lfs"):

@@ -53,6 +53,10 @@ def load_safetensors(
     """The tensors in the header's order, and the metadata. Unless `whole`, more may follow."""
     if not is_safetensors(source):
         refuse_impostor(source)
+        if source.size > 8 and source.read(8, 1) == b"{":
+            raise DamagedError(
+                f"{source.name} claims a header of over {limits.HEADER_BYTES} bytes, or of none."
+            )
         raise DamagedError(f"{source.name} is not a safetensors file.")
     start = 8 + int.from_bytes(source.read(0, 8), "little")
     with parsing(source.name, "safetensors"):
@@ -63,13 +67,15 @@ def load_safetensors(
         tensors, ranges = {}, []
         for name, entry in header.items():
             begin, end = entry["data_offsets"]
+            if type(begin) is not int or type(end) is not int:
+                raise TypeError(f"the offsets of {name} are not integers")
             shape = list(entry["shape"])
             if entry["dtype"] not in _DTYPES:
                 raise UnsupportedError(f"{source.name}: {name} has dtype {entry['dtype']}.")
             if entry["dtype"] == "F4":
                 shape[-1] //= 2
             tensor = Tensor.from_source(source, _DTYPES[entry["dtype"]], shape, start + begin)
-            if type(begin) is not int or tensor.nbytes != end - begin:
+            if tensor.nbytes != end - begin:
                 raise ValueError(f"{name} has {end - begin} bytes for {tensor}")
             tensors[name] = tensor
             ranges.append((begin, end))

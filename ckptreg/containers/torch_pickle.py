@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from operator import index
 from typing import Any
 
 from attrs import frozen
@@ -68,7 +69,7 @@ def _utility(name: str) -> Global:
 def _tensor(
     held: Storage, dtype: DType, offset: int, shape: Any, strides: Any, flags: Any
 ) -> Tensor:
-    tensor = Tensor.from_source(held.source, dtype, shape, offset * dtype.itemsize, strides)
+    tensor = Tensor.from_source(held.source, dtype, shape, index(offset) * dtype.itemsize, strides)
     if held.big_endian:
         tensor = ByteSwap(dtype, tensor.shape, tensor)
     negated, conjugated = (bool((flags or {}).get(flag)) for flag in ("neg", "conj"))
@@ -109,7 +110,7 @@ def decoders(name: str) -> Calls:
         return decode
 
     def from_type(rebuild: Any, kind: Any, args: Any, _attributes: Any) -> Any:
-        plain = kind in _PLAIN_CLASSES and rebuild in calls
+        plain = kind in _PLAIN_CLASSES and isinstance(rebuild, Global) and rebuild in calls
         return calls[rebuild](*args) if plain else NotImplemented
 
     calls: Calls = {

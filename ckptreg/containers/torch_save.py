@@ -2,10 +2,12 @@
 
 import struct
 from collections.abc import Callable
+from operator import index
 from typing import Any
 
 from ckptreg import limits
 from ckptreg.containers import torch_pickle
+from ckptreg.containers.bounds import bounded, read_header
 from ckptreg.containers.faults import parsing, refuse_impostor
 from ckptreg.containers.pickler import dumps, unsupported
 from ckptreg.containers.unpickler import TruncatedPickleError, loads
@@ -70,20 +72,28 @@ def _load_zip(source: Source) -> Any:
 
     def storage(identity: Any) -> Any:
         _, kind, key, _, count = identity
-        if key not in records:
+        if _checked_key(key) not in records:
             records[key] = archive.open(f"{root}data/{key}")
         dtype = torch_pickle.storage_dtype(kind, source.name)
         return torch_pickle.storage(records[key], dtype, count, big_endian)
 
     calls = torch_pickle.decoders(source.name)
-    return loads(archive.read(f"{root}data.pkl"), source.name, calls=calls, persistent=storage)[0]
+    pickled = archive.read(f"{root}data.pkl")
+    tree, end = loads(pickled, source.name, calls=calls, persistent=storage)
+    return bounded(tree, source.name, end)
+
+
+def _checked_key(key: Any) -> Any:
+    if type(key) not in (str, int):
+        raise TypeError("a storage's key is not text")
+    return key
 
 
 def _load_legacy(source: Source) -> Any:
     size = _FIRST_GUESS
     while True:
         try:
-            return _parse_legacy(source, source.read(0, min(size, source.size)))
+            return _parse_legacy(source, read_header(source, 0, min(size, source.size)))
         except TruncatedPickleError:
             if size >= min(source.size, limits.PICKLE_BYTES):
                 raise
@@ -107,7 +117,7 @@ def _parse_legacy(source: Source, head: bytes) -> Any:
     keys, at = loads(head, name, start=end)
     records = {}
     for key in keys:
-        count, itemsize = sizes[key]
+        count, itemsize = sizes[_checked_key(key)]
         if struct.unpack("<q", source.read(at, 8))[0] != count:
             raise DamagedError(f"{name} is corrupt: storage {key} has the wrong length.")
         records[key] = source.extent(at + 8, count * itemsize)
@@ -117,11 +127,13 @@ def _parse_legacy(source: Source, head: bytes) -> Any:
         record, dtype = records[key], torch_pickle.storage_dtype(kind, name)
         if view:
             _, offset, count = view
+            offset, count = index(offset), index(count)
             record = record.extent(offset * dtype.itemsize, count * dtype.itemsize)
         return torch_pickle.storage(record, dtype, count, big_endian=False)
 
     calls = torch_pickle.decoders(name)
-    return loads(head, name, start=start, calls=calls, persistent=_legacy_ids(storage))[0]
+    tree, end = loads(head, name, start=start, calls=calls, persistent=_legacy_ids(storage))
+    return bounded(tree, name, end)
 
 
 def _legacy_ids(storage: Callable[[Any, str, int, Any], Any]) -> Callable[[Any], Any]:
@@ -129,7 +141,7 @@ def _legacy_ids(storage: Callable[[Any, str, int, Any], Any]) -> Callable[[Any],
         if identity[0] == "module":  # a class, followed by its source text
             return identity[1]
         _, kind, key, _, count, view = identity
-        return storage(kind, key, count, view)
+        return storage(kind, _checked_key(key), index(count), view)
 
     return load
 

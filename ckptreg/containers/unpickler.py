@@ -29,6 +29,7 @@ _NUMBERS = {74: struct.Struct("<i"), 71: struct.Struct(">d")}
 _SHORTS = re.compile(rb"(?:M..){1,256}", re.S)
 _CONSTANTS = {78: None, 136: True, 137: False, 41: ()}
 _KEY_NODES = 1000
+_COPIED = frozenset({list, tuple, Size, dict, OrderedDict, Counter, str, bytes})
 
 
 def _text(data: bytes) -> str:
@@ -36,6 +37,8 @@ def _text(data: bytes) -> str:
 
 
 def _integer(data: bytes) -> int:
+    if len(data) > limits.INTEGER_BYTES:
+        raise ValueError(f"an integer has over {limits.INTEGER_BYTES} bytes")
     return int.from_bytes(data, "little", signed=True)
 
 
@@ -112,8 +115,6 @@ def loads(
     persistent: Callable[[Any], Any] = _no_persistent_ids,
 ) -> tuple[Any, int]:
     """The object pickled at `start` with protocol 2 to 5, and the offset at which it ends."""
-    if len(data) > limits.PICKLE_BYTES:
-        raise DamagedError(f"{name} holds a pickle of over {limits.PICKLE_BYTES} bytes.")
     with parsing(name, "pickle"):
         return _run(data, start, name, {**_VALUES, **(calls or {})}, persistent)
 
@@ -127,6 +128,7 @@ def _run(
     memo: dict[int, Any] = {}
     push, pop = stack.append, stack.pop
     end, protocol = len(data), 2
+    spare = limits.grown(end // 10)  # for calls to copy: a few bytes can ask for another copy
 
     def marked() -> list[Any]:
         mark = marks.pop()
@@ -167,14 +169,25 @@ def _run(
                 items = marked()
                 _set_items(stack[-1], items[::2], items[1::2])
             elif op == 129:  # NEWOBJ
-                args = tuple(_sequence(pop()))
+                if type(args := pop()) is not tuple:
+                    raise TypeError("a call's arguments are not a tuple")
                 stack[-1] = Foreign(_maker(stack[-1]), args, True)
             elif op == 98:  # BUILD
                 state = pop()
-                _build(stack[-1], state)
+                if type(stack[-1]) is Foreign:
+                    stack[-1].state = state
+                elif (spare := spare - len(state)) < 0:
+                    raise ValueError("it repeats itself into too many objects")
+                else:
+                    _set_attributes(stack[-1], state)
             elif op == 82:  # REDUCE
-                args = tuple(_sequence(pop()))
+                if type(args := pop()) is not tuple:
+                    raise TypeError("a call's arguments are not a tuple")
                 decode = calls.get(maker := _maker(stack[-1]))
+                if decode and args and type(args[0]) in _COPIED:
+                    spare -= len(args[0])
+                    if spare < 0:
+                        raise ValueError("it repeats itself into too many objects")
                 made = decode(*args) if decode else NotImplemented
                 stack[-1] = Foreign(maker, args) if made is NotImplemented else made
             elif op == 77:  # BININT2, a run at a time: each rank's DeviceMesh lists all ranks
@@ -267,10 +280,8 @@ def _set_items(target: Any, keys: list[Any], values: list[Any]) -> None:
         raise TypeError("it sets an item of something that is not a dict")
 
 
-def _build(target: Any, state: Any) -> None:
-    if type(target) is Foreign:
-        target.state = state
-    elif type(target) is OrderedDict and not any(hasattr(OrderedDict, key) for key in state.keys()):  # noqa: SIM118
+def _set_attributes(target: Any, state: Any) -> None:
+    if type(target) is OrderedDict and not any(hasattr(OrderedDict, key) for key in state.keys()):  # noqa: SIM118
         vars(target).update(state)
     else:
         raise TypeError(f"it sets attributes on a {type(target).__name__}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from ckptreg import limits
+from ckptreg.containers.bounds import read_header
 from ckptreg.containers.compressed import decompressed
 from ckptreg.containers.faults import parsing
 from ckptreg.errors import DamagedError, UnsupportedError
@@ -91,9 +91,7 @@ class ZipArchive:
     def read(self, name: str) -> bytes:
         """A small record, checked against its checksum."""
         record = self.open(name)
-        if record.size > limits.PICKLE_BYTES:
-            raise DamagedError(f"{record.name} claims an impossible {record.size} bytes.")
-        data = record.read()
+        data = read_header(record)
         if record.crc32 and crc32(data) != record.crc32:
             raise DamagedError(f"{record.name} is corrupt: it fails its CRC32.")
         return data
@@ -116,14 +114,14 @@ def _read_directory(source: Source) -> bytes:
 
     def read(offset: int, size: int) -> bytes:
         source.require(offset, size)
-        return tail[offset - start :][:size] if offset >= start else source.read(offset, size)
+        return (
+            tail[offset - start :][:size] if offset >= start else read_header(source, offset, size)
+        )
 
     size, offset = _END.unpack_from(tail, end)[5:7]
     if end >= _LOCATOR.size and tail.startswith(_LOCATOR_MAGIC, end - _LOCATOR.size):
         end64 = _LOCATOR.unpack_from(tail, end - _LOCATOR.size)[2]
         size, offset = _END64.unpack(read(end64, _END64.size))[-2:]
-    if size > limits.PICKLE_BYTES:
-        raise ValueError("its directory is too large")
     return read(offset, size)
 
 

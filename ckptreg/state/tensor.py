@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -47,9 +48,16 @@ class Tensor:
         shape = checked_shape(shape, dtype, source.name)
         strides = row_major_strides(shape) if strides is None else tuple(strides)
         if len(strides) != len(shape) or not all(type(n) is int and n >= 0 for n in strides):
-            raise DamagedError(f"{source.name}: strides {strides} do not suit shape {shape}.")
+            raise DamagedError(
+                f"{source.name}: strides {reprlib.repr(strides)} do not suit shape {shape}."
+            )
         if 0 not in shape:
-            source.require(offset, reach(shape, strides) * dtype.itemsize)
+            stored = reach(shape, strides) * dtype.itemsize
+            source.require(offset, stored)
+            if math.prod(shape) * dtype.itemsize > stored + limits.REPEATED_BYTES:
+                raise DamagedError(
+                    f"{source.name} claims an impossible shape: {shape}, from {stored} bytes."
+                )
         return Window(dtype, shape, source, offset, strides)
 
     @staticmethod
@@ -319,7 +327,7 @@ def checked_shape(shape: Sequence[int], dtype: DType, name: str) -> Shape:
         or not all(type(n) is int and n >= 0 for n in shape)
         or math.prod(filter(None, shape)) * dtype.itemsize > limits.TENSOR_BYTES
     ):
-        raise DamagedError(f"{name} claims an impossible shape: {shape!s:.100}.")
+        raise DamagedError(f"{name} claims an impossible shape: {reprlib.repr(shape)}.")
     return shape
 
 

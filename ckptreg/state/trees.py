@@ -48,9 +48,8 @@ def walk(tree: Any) -> Iterator[tuple[Path, Any]]:
     """Every node and its path, parents first. A record is entered once: it may hold itself."""
     entered: set[int] = set()
     pending: list[tuple[Path, Any]] = [((), tree)]
-    for _ in range(limits.TREE_NODES):
-        if not pending:
-            return
+    spare = limits.TREE_NODES
+    while pending:
         path, node = pending.pop()
         if len(path) > limits.NESTING:
             raise UnsupportedError(f"{dotted(path[:5])} is nested over {limits.NESTING} deep.")
@@ -60,8 +59,10 @@ def walk(tree: Any) -> Iterator[tuple[Path, Any]]:
                 continue
             entered.add(id(node))
         if isinstance(node, dict | list | tuple | Foreign):
+            spare -= 1 if isinstance(node, Foreign) else len(node)
+            if spare < 0:
+                raise UnsupportedError(f"The saved state has over {limits.TREE_NODES} objects.")
             pending += reversed([((*path, key), child) for key, child in children(node)])
-    raise UnsupportedError(f"The saved state has over {limits.TREE_NODES} objects.")
 
 
 def tensors(tree: Any) -> Iterator[tuple[Path, Tensor]]:

@@ -59,6 +59,9 @@ class SafetensorsReader(kit.Reader):
             return Match(Confidence.FORMAT, f"it has {entries[0].name}")
         if location.is_file() and kit.is_safetensors(location.open()):
             return Match(Confidence.CONTAINER, "it has a safetensors header")
+        named = location.name.lower().endswith(".safetensors")
+        if named and location.is_file() and not kit.is_torch_save(location.open()):
+            return Match(Confidence.CONTAINER, "it is named so")  # reading it tells what is wrong
         return None
 
     def read(self, location: Location, options: ReadOptions) -> Checkpoint:
