@@ -54,7 +54,8 @@ def carry_out(planned: Planned, dst: str, writer: Writer, settings: Settings) ->
 def _destination(planned: Planned, dst: str, writer: Writer, settings: Settings) -> Destination:
     origin, location = planned.checkpoint.origin, Location.of(dst)
     order = Order(location, planned.plan, settings, origin.files if origin else ())
-    if settings.overwrite and executor_of(settings).leads:
+    # Where checkpoints share a folder, what else reads as one is a neighbour, and must stay.
+    if settings.overwrite and not planned.plan.shares_folder and executor_of(settings).leads:
         order = _with_old_checkpoint(order, writer)
     return destination_for(order)
 

@@ -11,6 +11,7 @@ import ckptreg
 from ckptreg.engine.machine import is_mount_point
 from ckptreg.errors import DamagedError, DestinationError
 from tests.support.compare import assert_same_tree
+from tests.support.corpus import Case
 from tests.support.interruptions import SMALL_BLOCKS, contents, litter, save_source
 from tests.support.judges import load_dcp, load_full
 
@@ -55,6 +56,26 @@ def test_the_source_and_its_parents_are_not_overwritten(tmp_path, source):
     for path in source, tmp_path / "alias.pt":
         refused(tmp_path, "source's own", path, source, overwrite=True)
         refused(tmp_path, "source's own", ckptreg.read(path), source, overwrite=True)
+
+
+@pytest.mark.parametrize("fmt", ["metaseq", "deepspeed", "megatron"])
+def test_a_format_that_shares_its_folder_spares_a_neighbour_of_another_format(tmp_path, fmt):
+    run, source = tmp_path / "run", Case("dcp-fsdp2-world3").entry
+    ckptreg.convert(source, run / "best.pt", dst_fmt="fsdp-full")
+    before = (run / "best.pt").read_bytes()
+    ckptreg.convert(source, run, dst_fmt=fmt, overwrite=True)
+    assert (run / "best.pt").read_bytes() == before
+    assert ckptreg.read(run).origin.format == fmt
+
+
+@pytest.mark.parametrize("tag", ["early", "late"])
+def test_a_universal_checkpoint_in_its_runs_folder_spares_every_tag(tmp_path, tag):
+    for each in "early", "late":
+        ckptreg.write(Case("deepspeed-zero2-bf16-w3").entry, tmp_path, tag=each, overwrite=True)
+    before = contents(tmp_path)
+    saved = ckptreg.read(tmp_path, tag=tag)
+    ckptreg.write(saved, tmp_path, "deepspeed-universal", tag="whole", overwrite=True)
+    assert before.items() < contents(tmp_path).items()
 
 
 def test_a_link_is_replaced_and_its_file_stays(tmp_path, source):
