@@ -210,6 +210,22 @@ def test_a_failed_verification_keeps_the_old_checkpoint(bucket, proxy):
     assert bucket.get("out.safetensors") == before
 
 
+def test_resuming_never_removes_the_old_checkpoint_to_verify_the_new(large, bucket, proxy):
+    url, options = bucket.url("out"), {"dst_fmt": "safetensors", "jobs": 1, "overwrite": True}
+    ckptreg.convert(SMALL, url, **options)
+    before = bucket.files("out")
+    proxy.fault = lambda request: 403 if request.part > 2 else None
+    with pytest.raises(StorageError):
+        ckptreg.convert(large, url, **options)
+    heal(proxy)
+    with pytest.raises(DestinationError, match="began without --verify"):
+        ckptreg.convert(large, url, resume=True, verify=True, **options)
+    assert before.items() <= bucket.files("out").items()
+    ckptreg.convert(large, url, resume=True, **options)
+    assert 1 not in [request.part for request in proxy.seen("part")]
+    assert ckptreg.diff(large, url).equal
+
+
 def test_a_large_verified_file_is_copied_in_parts(large, bucket, monkeypatch):
     monkeypatch.setattr(multipart, "_COPIED_PART", 20 * MIB)
     ckptreg.convert(large, bucket.url("out.pt"), verify=True)

@@ -20,7 +20,7 @@ from ckptreg.engine.destinations.cuts import PartSizes
 from ckptreg.engine.destinations.parts import Parts, Target, estimate_in_parts
 from ckptreg.engine.destinations.remote_guards import old_files
 from ckptreg.engine.destinations.remote_workspace import RemoteWorkspace, State
-from ckptreg.errors import CkptregError
+from ckptreg.errors import CkptregError, DestinationError
 from ckptreg.plan import CallbackFile, Estimate, PlannedFile
 from ckptreg.storage.client import Blocks, Client
 from ckptreg.storage.local import explained
@@ -92,7 +92,17 @@ class RemoteDestination(Destination):
             self._unmark()
         elif not (self.order.settings.resume and self.survives()):
             return Leftover()
+        elif self.order.settings.verify and self._must_replace_to_read():
+            raise DestinationError(
+                f"The run that is overwriting {self.order.location} began without --verify, so its "
+                "uploads cannot be read while the old checkpoint stays. Leave out --verify to "
+                "finish it, or --resume to start again."
+            )
         return Leftover(self._work.entries(state), state.published)
+
+    def _must_replace_to_read(self) -> bool:
+        state = self._state
+        return state.replacing and not state.cleared and not state.aside >= state.tickets.keys()
 
     def check(self) -> None:
         self._old()
