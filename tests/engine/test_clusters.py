@@ -157,6 +157,15 @@ def test_a_refusal_on_a_ray_worker_is_one_line(cluster, corrupt, out):
     assert not litter(out.parent)
 
 
+def test_ray_is_never_asked_to_start_a_cluster(monkeypatch, out):
+    from ckptreg.engine.executors import ray
+
+    monkeypatch.setattr(ray.ray, "init", lambda *_, **__: pytest.fail("It would start one."))
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    with pytest.raises(ckptreg.CkptregError, match="would start a new Ray cluster"):
+        ckptreg.convert("in.pt", out, executor="ray")
+
+
 def test_a_ray_task_carries_no_shard_table(monkeypatch):
     from ckptreg.engine.executors import ray
 

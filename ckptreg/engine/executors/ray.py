@@ -6,6 +6,7 @@ shard table goes into the object store once, and is fetched only by workers that
 
 import io
 import logging
+import os
 import pickle
 import sys
 from collections.abc import Iterator, Sequence
@@ -43,6 +44,10 @@ class Ray(Executor):
         if ray.is_initialized():
             yield
             return
+        if os.environ.get("RAY_ADDRESS") == "local":
+            raise OptionError(
+                "RAY_ADDRESS=local would start a new Ray cluster. Name a running one, or unset it."
+            )
         try:
             ray.init("auto", log_to_driver=False, logging_level=logging.ERROR)  # or RAY_ADDRESS
         except (ConnectionError, ValueError) as error:
