@@ -7,7 +7,7 @@ import attrs
 from attrs import evolve, frozen
 
 from ckptreg.api.reading import Readable, open_checkpoint
-from ckptreg.api.scope import Globs, ReadingOptions, contents, in_scope, label_of
+from ckptreg.api.scope import Globs, ReadingOptions, contents, in_scope, label_of, warnings_of
 from ckptreg.engine.settings import Settings
 from ckptreg.errors import OptionError
 from ckptreg.state import trees
@@ -37,6 +37,8 @@ class Diff:
     differences: tuple[Mismatch, ...]
     faults: tuple[Fault, ...]
     """Records of either checkpoint that fail their own checksums."""
+    warnings: tuple[str, ...]
+    """Those of the two readers. What they left out was not compared."""
     tensors: int
     """How many were compared."""
     nbytes: int
@@ -97,6 +99,11 @@ def diff(
     return Diff(
         differences=tuple(mismatch for path in paths for mismatch in found[path]),
         faults=tuple(faults),
+        warnings=tuple(
+            f"{side}: {message}"
+            for side, each in zip("AB", both, strict=True)
+            for message in warnings_of(each)
+        ),
         tensors=len(compared),
         nbytes=sum(tensor.nbytes for tensor in compared),
     )

@@ -12,7 +12,7 @@ import attrs
 from attrs import frozen
 
 from ckptreg.api.reading import Readable, open_checkpoint
-from ckptreg.api.scope import Globs, ReadingOptions, contents, in_scope, label_of
+from ckptreg.api.scope import Globs, ReadingOptions, contents, in_scope, label_of, warnings_of
 from ckptreg.engine.settings import Settings
 from ckptreg.state import trees
 from ckptreg.state.notes import Fault
@@ -33,6 +33,8 @@ class Digest:
     tensors: Mapping[str, str] = attrs.field(eq=False, repr=False)
     faults: tuple[Fault, ...] = attrs.field(eq=False)
     """Records that fail their own checksums. They are hashed as they are."""
+    warnings: tuple[str, ...] = attrs.field(eq=False)
+    """The reader's. What it left out was not hashed."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as `--json` prints it."""
@@ -49,7 +51,8 @@ def digest(
     from ckptreg.engine.scan import Hash
     from ckptreg.engine.survey import Job, survey
 
-    settings, parts = Settings(**run), contents(open_checkpoint(path))
+    settings, checkpoint = Settings(**run), open_checkpoint(path)
+    parts = contents(checkpoint)
     del parts["rank_state"]  # no other layout has the same
     tensors = dict(trees.tensors(parts))
     paths = in_scope(list(tensors), only, exclude)
@@ -72,6 +75,7 @@ def digest(
         },
         tensors={label_of(place): hashed.hex() for place, hashed in hashes.items()},
         faults=tuple(faults),
+        warnings=warnings_of(checkpoint),
     )
 
 

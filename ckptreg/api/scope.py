@@ -28,6 +28,12 @@ def contents(checkpoint: Checkpoint) -> dict[str, Any]:
     return parts | {"extra": extra, "rank_state": dict(enumerate(others, 1))}
 
 
+def warnings_of(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """What its reader doubted or left out. No comparison of what was read can show that."""
+    notes = checkpoint.notes
+    return tuple(note.message for note in notes if note.kind != "info" and not note.unless_format)
+
+
 def label_of(path: Path) -> str:
     return "/".join(map(str, path))
 

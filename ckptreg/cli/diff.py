@@ -52,6 +52,8 @@ def diff(
             jobs=jobs,
             progress=progress,
         )
+    for message in result.warnings:
+        terminal.complain("warning", message)
     if as_json:
         terminal.say_json(result.to_dict())
     else:

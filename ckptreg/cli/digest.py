@@ -36,8 +36,8 @@ def digest(
             jobs=jobs,
             progress=progress,
         )
-    for fault in result.faults:
-        terminal.complain("warning", fault.message)
+    for message in (*result.warnings, *(fault.message for fault in result.faults)):
+        terminal.complain("warning", message)
     if as_json:
         terminal.say_json(result.to_dict())
         return

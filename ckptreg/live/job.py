@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ckptreg.api.reading import Readable, open_checkpoint
 from ckptreg.api.rules import load_rules
+from ckptreg.api.scope import warnings_of
 from ckptreg.engine.compare import run_comparisons
 from ckptreg.engine.executors.collective import Collective
 from ckptreg.engine.settings import Settings
@@ -71,8 +72,7 @@ def vetted(checkpoint: Checkpoint, ranks: Collective, settings: Settings) -> lis
     """Run this rank's share of the checks that the reader insists on, and give its warnings."""
     fatal = [comparison for comparison in checkpoint.comparisons if comparison.fatal]
     run_comparisons(fatal[ranks.rank :: ranks.size], settings)
-    notes = checkpoint.notes
-    return [note.message for note in notes if note.kind != "info" and not note.unless_format]
+    return list(warnings_of(checkpoint))
 
 
 def own_extra(checkpoint: Checkpoint, ranks: Collective, warnings: list[str]) -> dict[Any, Any]:

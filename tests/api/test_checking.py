@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import shutil
 import struct
 
 import pytest
@@ -16,7 +17,7 @@ from ckptreg.state.notes import Comparison, FileSum
 from ckptreg.state.source import Memory
 from ckptreg.state.tensor import Shard
 from tests.support.compare import arange, bits
-from tests.support.corpus import cases
+from tests.support.corpus import Case, cases
 
 of = Checkpoint.from_state_dict
 
@@ -260,3 +261,15 @@ def test_check_tells_a_missing_rank_from_a_wrong_path(tmp_path, cli):
     assert (
         cli("check", tmp_path / "b").code == cli("check", tmp_path / "b", "--from", "dcp").code == 2
     )
+
+
+def test_diff_and_digest_tell_what_a_reader_left_out(tmp_path, cli):
+    run = shutil.copytree(Case("deepspeed-zero2-bf16-w3").entry, tmp_path / "run")
+    for file in list(run.rglob("*optim_states.pt")):
+        file.unlink()
+    ckptreg.convert(run, tmp_path / "out", dst_fmt="dcp")
+    [warning] = ckptreg.digest(run).warnings
+    assert "only the weights are read" in warning
+    assert ckptreg.diff(tmp_path / "out", run).warnings == (f"B: {warning}",)
+    assert warning in cli("diff", run, tmp_path / "out").err
+    assert warning in cli("digest", run).err
