@@ -28,9 +28,13 @@ class Flattened(NamedTuple):
     """Its part of `parameter`, or of an optimizer slot like it."""
 
 
+def is_wrapper(module: nn.Module) -> bool:
+    return "_fsdp_wrapped_module" in module._modules
+
+
 def flattened_parameters(model: nn.Module) -> Iterator[Flattened]:
     for module in model.modules():
-        if "_fsdp_wrapped_module" in module._modules:
+        if is_wrapper(module):
             handle: Any = module._handle
             if handle is not None:
                 _drop_gathered_copy(handle)

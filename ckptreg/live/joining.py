@@ -22,7 +22,7 @@ from ckptreg.state.share import Share, innermost
 from ckptreg.state.source import Source
 from ckptreg.state.tensor import Derived, Shard, Sharded, Slice, Tensor, Window
 from ckptreg.state.torch_bridge import TorchStorage, synchronize
-from ckptreg.toolkit.ranks import by_key, separate_rank_state
+from ckptreg.toolkit.ranks import by_key, may_be_copies, separate_rank_state
 
 Description = bytes
 """A rank's checkpoint, with references in place of its memory."""
@@ -93,7 +93,7 @@ class _Joiner:
         model = self._tree("model", {r: dict(c.model) for r, c in enumerate(ranks)})
         states = {r: dict(c.module_state) for r, c in enumerate(ranks)}
         extras = [trees.merged(c.extra, _own(c, rank)) for rank, c in enumerate(ranks)]
-        extra, rank_state = separate_rank_state(extras, self._shared_tensor)
+        extra, rank_state = separate_rank_state(extras, self._shared_tensor, self._are_copies)
         checkpoint = evolve(
             first,
             model=model,
@@ -149,14 +149,18 @@ class _Joiner:
         if isinstance(first, Tensor) and (
             isinstance(innermost(first), Share)
             or (
-                len(held) > 1 and all(trees.same(first, t, self._are_copies) for t in held.values())
+                len(held) > 1
+                and first in self._sums
+                and all(trees.same(first, t, self._are_copies) for t in held.values())
             )
         ):
             return self._tree(trees.dotted(path), held)
         return NotImplemented
 
     def _are_copies(self, a: Tensor, b: Tensor) -> bool:
-        return (a.dtype, a.shape, self._sums.get(a)) == (b.dtype, b.shape, self._sums.get(b))
+        if a not in self._sums or b not in self._sums:  # a lazy tensor, from a file
+            return may_be_copies(a, b)
+        return (a.dtype, a.shape, self._sums[a]) == (b.dtype, b.shape, self._sums[b])
 
     def _tensor(self, label: str, held: Mapping[int, Any]) -> Tensor:
         """The ranks' views of their shares, as the same view of the whole."""

@@ -1,11 +1,13 @@
 """The collective write: all ranks make one plan, and each step runs where its bytes are."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from ckptreg.api.reading import Readable, read
 from ckptreg.api.report import Report
 from ckptreg.api.writing import write
 from ckptreg.engine.executors.collective import Collective
@@ -14,14 +16,38 @@ from ckptreg.engine.worker import Step
 from ckptreg.errors import OptionError
 from ckptreg.live import job
 from ckptreg.live.exchange import Exchange, Lent
+from ckptreg.live.fsdp1 import is_wrapper
 from ckptreg.live.joining import describe, joined
 from ckptreg.live.model import LiveModel
 from ckptreg.live.optimizer import LiveOptimizer
 from ckptreg.state import tensor as views
+from ckptreg.state import trees
 from ckptreg.state.box import Box, boxes_of_range
 from ckptreg.state.checkpoint import Checkpoint
-from ckptreg.state.holding import Holding
+from ckptreg.state.holding import Holding, is_dtensor, is_sharded_tensor
+from ckptreg.state.share import Share, innermost
 from ckptreg.state.torch_bridge import from_holding
+from ckptreg.storage.location import PathLike
+
+
+def checkpoint_for_write(state: Mapping[Any, Any], group: Any) -> Checkpoint:
+    """Where the write is collective, a failure here reaches the others in their first session."""
+    try:
+        return checkpoint_of(state)
+    except Exception:
+        if group is None and not any(_is_spread(node) for _, node in trees.walk(dict(state))):
+            raise
+        with job.ranks_of(group).session():
+            raise
+
+
+def _is_spread(node: Any) -> bool:
+    """It looks at types alone, since it must not fail as `checkpoint_of` has."""
+    if isinstance(node, nn.Module):
+        return any(map(_is_spread, node.parameters())) or any(map(is_wrapper, node.modules()))
+    if isinstance(node, views.Tensor):
+        return isinstance(innermost(node), Share)
+    return is_dtensor(node) or is_sharded_tensor(node)
 
 
 def checkpoint_of(state: Mapping[Any, Any]) -> Checkpoint:
@@ -43,12 +69,15 @@ def checkpoint_of(state: Mapping[Any, Any]) -> Checkpoint:
     return Checkpoint.from_state_dict(tree, model_key=model_key)
 
 
-def write_together(own: Checkpoint, dst: str, group: Any, options: Mapping[str, Any]) -> Report:
-    """Write the checkpoint that the ranks' `own` make up. `options` are the rest of `write`'s."""
+def write_together(
+    source: Readable, place: PathLike, group: Any, options: Mapping[str, Any]
+) -> Report:
+    """Write the checkpoint that the ranks' sources make up. `options` are those of `write`."""
     with job.ranks_of(group).session():
         if not job.is_distributed() or options.get("executor"):
             raise OptionError("A collective write needs torch.distributed, and takes no executor.")
         settings = job.take_settings(dict(options))
+        own, dst = read(source), os.fspath(place)
     exchange = Exchange(group, settings.block_bytes * settings.workers // 2)
     ranks = _Owners(exchange.rank, exchange.size, exchange.all_gather)
 

@@ -1,12 +1,11 @@
 """`ckptreg.write`: from one process, or from every rank if the state is spread over them."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from ckptreg.api import writing
 from ckptreg.api.layouts import LayoutLike
-from ckptreg.api.reading import Readable, read
+from ckptreg.api.reading import Readable
 from ckptreg.api.report import Report
 from ckptreg.api.rules import RulesLike
 from ckptreg.state.checkpoint import Checkpoint
@@ -32,15 +31,15 @@ def write(
     world) must make the same call. Otherwise no other rank is involved.
     """
     if isinstance(checkpoint, Mapping):
-        from ckptreg.live.saving import checkpoint_of
+        from ckptreg.live.saving import checkpoint_for_write
 
-        checkpoint = checkpoint_of(checkpoint)
+        checkpoint = checkpoint_for_write(checkpoint, group)
     options |= {"fmt": fmt, "layout": layout, "rules": rules, "dry_run": dry_run}
     if group is None and not _is_spread(checkpoint):
         return writing.write(checkpoint, dst, **options)
     from ckptreg.live.saving import write_together
 
-    return write_together(read(checkpoint), os.fspath(dst), group, options)
+    return write_together(checkpoint, dst, group, options)
 
 
 def _is_spread(checkpoint: Readable) -> bool:

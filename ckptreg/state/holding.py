@@ -31,7 +31,7 @@ class Holding:
         """The holding of a DTensor, a ShardedTensor or an ordinary tensor. No rank is asked."""
         if is_dtensor(tensor):
             return Holding(tensor.dtype, tuple(tensor.shape), _dtensor_parts(tensor))
-        if _is_instance(tensor, "ShardedTensor", "_shard.sharded_tensor"):
+        if is_sharded_tensor(tensor):
             whole = tensor.metadata()  # its other attributes warn that the class is deprecated
             dtype = whole.tensor_properties.dtype
             return Holding(dtype, tuple(whole.size), _sharded_tensor_parts(tensor))
@@ -41,6 +41,10 @@ class Holding:
 
 def is_dtensor(tensor: Any) -> bool:
     return _is_instance(tensor, "DTensor", "tensor", "_tensor")
+
+
+def is_sharded_tensor(tensor: Any) -> bool:
+    return _is_instance(tensor, "ShardedTensor", "_shard.sharded_tensor")
 
 
 def _is_instance(tensor: Any, kind: str, *modules: str) -> bool:

@@ -99,14 +99,18 @@ def replicated(copies: Sequence[Tensor] | Mapping[int, Tensor], name: str) -> Te
 
 
 def separate_rank_state(
-    saved: Sequence[Mapping[Any, Any]], join: Join = lambda path, held: NotImplemented
+    saved: Sequence[Mapping[Any, Any]],
+    join: Join = lambda path, held: NotImplemented,
+    are_copies: Callable[[Tensor, Tensor], bool] | None = None,
 ) -> tuple[dict[Any, Any], tuple[dict[Any, Any], ...]]:
     """What all ranks' trees share, and what is left of each: `extra` and `rank_state`.
 
     Dicts are taken apart key by key; any other value is shared if every rank has the same.
     Large tensors are not read: unless their checksums differ they become replicas.
     `join` is asked first at every node, and what it returns is shared.
+    `are_copies` is for a caller who knows more than the recorded checksums tell.
     """
+    are_copies = are_copies or may_be_copies
 
     def visit(path: trees.Path, held: Mapping[int, Any]) -> tuple[Any, Mapping[int, Any]]:
         """The shared part, or `NotImplemented`, and the ranks' own parts."""
@@ -118,7 +122,7 @@ def separate_rank_state(
             return visit_dicts(path, held)
         if type(first) in (list, tuple) and all(_is_nested_like(first, n) for n in held.values()):
             return visit_lists(path, held)
-        if everywhere and all(trees.same(first, node, _may_be_copies) for node in held.values()):
+        if everywhere and all(trees.same(first, node, are_copies) for node in held.values()):
             is_tensor = isinstance(first, Tensor)
             return replicated(held, trees.dotted(path)) if is_tensor else first, {}
         return NotImplemented, held
@@ -185,7 +189,7 @@ def _rejoined(common: Any, own: Mapping[int, Any], rank: int) -> Any:
     return own[rank] if common is NotImplemented else trees.merged(common, own[rank])
 
 
-def _may_be_copies(a: Tensor, b: Tensor) -> bool:
+def may_be_copies(a: Tensor, b: Tensor) -> bool:
     if a.nbytes <= _SMALL_BYTES or (a.dtype, a.shape) != (b.dtype, b.shape):
         return trees.same_bits(a, b)
     return len({_recorded_checksum(a), _recorded_checksum(b)} - {0}) < 2

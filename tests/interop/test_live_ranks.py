@@ -220,6 +220,37 @@ def a_failed_write_raises_on_all_and_publishes_nothing(folder):
 
 
 @check
+def state_that_one_rank_cannot_save_raises_on_all(folder):
+    odd, out = {"hook": lambda: 0} if dist.get_rank() == 2 else {}, folder / "out.pt"
+    models = [WRAPPERS[name](build({"w": arange(8)})) for name in ("fsdp1", "fsdp2")]
+    for model in *models, {"w": rows(arange(8))}:
+        with pytest.raises(UnsupportedError, match="no importable name"):
+            ckptreg.write({**odd, "model": model}, out, "fsdp-full")
+    with pytest.raises(UnsupportedError, match="no importable name"):
+        ckptreg.write({**odd, "w": arange(8)}, out, "fsdp-full", group=dist.group.WORLD)
+    source = folder / "nowhere" if odd else {"w": arange(8)}
+    with pytest.raises(NotFoundError, match="nowhere"):
+        ckptreg.write(source, out, "fsdp-full", group=dist.group.WORLD)
+    if odd:  # by itself, it waits for no other rank
+        with pytest.raises(UnsupportedError, match="no importable name"):
+            ckptreg.write({**odd, "w": arange(8)}, out, "fsdp-full")
+
+
+@check
+def each_ranks_own_tensors_are_kept_whether_large_or_lazy(folder):
+    rank, long = dist.get_rank(), arange(100_000)
+    own = {"order": long + rank, "seed": arange(2) + rank}
+    torch.save(own, file := folder / f"{rank}.pt")
+    lazy = dict(ckptreg.read(file).model)
+    state = {"model": {"w": rows(arange(8))}, "live": own, "lazy": lazy, "same": long}
+    report = ckptreg.write(state, folder / "out", "dtensor", layout="dp=4")
+    assert not report.warnings
+    extra = ckptreg.load_into(folder / "out", build({"w": torch.zeros(8)}))
+    for key, expected in ("live", own), ("lazy", own), ("same", long):
+        assert_same_tree(extra[key], expected)
+
+
+@check
 def memory_that_cannot_be_lent_raises_on_all(folder):
     state = {"w": distribute_tensor(arange(8, 8), mesh("dp"), [Shard(1)])}
     failing = mock.patch.object(TorchStorage, "read", side_effect=RuntimeError("device lost"))
