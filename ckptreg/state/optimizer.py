@@ -48,6 +48,14 @@ class Optimizer:
     def masters(self) -> dict[Key, Tensor]:
         return {k: s[MASTER] for k, s in self.state.items() if isinstance(s.get(MASTER), Tensor)}
 
+    def require_names(self, purpose: str) -> None:
+        """Refuse an optimizer that is keyed by position. `purpose` begins the message."""
+        if self.is_positional:
+            raise OptionError(
+                f"{purpose} needs the optimizer's parameters by name, and it has only positions. "
+                "Give -r param_names=FILE, or --drop optimizer."
+            )
+
     def rekeyed(self, rekey: Callable[[Any], Key]) -> "Optimizer":
         return evolve(
             self,
@@ -141,8 +149,7 @@ class Optimizer:
         return Optimizer(state, [{**values, "params": names} for values, names in groups])
 
     def to_flat_tree(self) -> dict[str, Any]:
-        if self.is_positional:
-            raise OptionError("A flattened optimizer needs names. Give -r param_names=FILE.")
+        self.require_names("The flattened form")
         if self.extra:
             raise OptionError(f"A flattened optimizer has no place for {some(self.extra)}.")
         flat = {

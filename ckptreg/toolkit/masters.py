@@ -6,7 +6,7 @@ from typing import Any
 
 from attrs import evolve
 
-from ckptreg.errors import OptionError, UnsupportedError, some
+from ckptreg.errors import UnsupportedError, some
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.elementwise import Cast, keep_nans
 from ckptreg.state.notes import Note
@@ -58,11 +58,7 @@ def with_masters(checkpoint: Checkpoint, keep_empty_groups: bool = False) -> Che
 
 
 def _by_first_name(optimizer: Optimizer, checkpoint: Checkpoint) -> Optimizer:
-    if optimizer.is_positional:
-        raise OptionError(
-            "The target needs the optimizer's parameters by name. "
-            "Give -r param_names=FILE, or --drop optimizer."
-        )
+    optimizer.require_names("The target")
     if unknown := [key for key in optimizer.keys if key not in checkpoint.model]:
         raise UnsupportedError(
             f"The optimizer has {some(unknown)}, which the model lacks, and the target keeps "

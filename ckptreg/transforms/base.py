@@ -41,11 +41,3 @@ def suggestion(glob: str, names: Collection[str]) -> str:
         if any(fnmatchcase(name, wider) for name in names):
             return f"Did you mean {wider!r}?"
     return nearest(glob, names)
-
-
-def require_named_optimizer(checkpoint: Checkpoint, flag: str) -> None:
-    if checkpoint.optimizer and checkpoint.optimizer.is_positional:
-        raise OptionError(
-            f"{flag} needs the optimizer's parameters by name, and it has only positions. "
-            "Give -r param_names=FILE, or --drop optimizer."
-        )

@@ -16,7 +16,6 @@ from ckptreg.transforms.base import (
     matching,
     noted,
     parameter_names,
-    require_named_optimizer,
 )
 
 
@@ -83,7 +82,8 @@ def drop(*parts: str) -> Transform:
 def _less(checkpoint: Checkpoint, gone: Collection[str], flag: str) -> Checkpoint:
     if not gone:
         return checkpoint
-    require_named_optimizer(checkpoint, flag)
+    if checkpoint.optimizer:
+        checkpoint.optimizer.require_names(flag)
     names = parameter_names(checkpoint)
     if len(gone) == len(names):
         raise OptionError(f"{flag} would leave no tensor of the model.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from attrs import evolve, frozen
 
-from ckptreg.errors import OptionError, UnsupportedError, some
+from ckptreg.errors import UnsupportedError, some
 from ckptreg.state import trees
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.optimizer import Optimizer
@@ -25,11 +25,7 @@ class Trained:
 
 def take_apart(checkpoint: Checkpoint) -> dict[str, Trained]:
     optimizer = checkpoint.optimizer or Optimizer()
-    if optimizer.is_positional:
-        raise OptionError(
-            "The optimizer knows its parameters only by position, which another convention "
-            "changes. Give -r param_names=FILE, or --drop optimizer."
-        )
+    optimizer.require_names("A change of convention")
     if strays := [key for key in optimizer.keys if key not in checkpoint.model]:
         raise UnsupportedError(
             f"The optimizer has {some(strays)}, and the model has not. {_WAY_OUT}"

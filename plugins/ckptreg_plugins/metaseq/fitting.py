@@ -45,11 +45,7 @@ def _noted(checkpoint: Checkpoint, *notes: Note) -> Checkpoint:
 
 def _flattenable(checkpoint: Checkpoint, optimizer: Optimizer) -> Optimizer:
     model = checkpoint.model
-    if optimizer.is_positional:
-        raise kit.OptionError(
-            "Flattening the optimizer needs its parameters by name. "
-            "Give -r param_names=FILE, or --drop optimizer."
-        )
+    optimizer.require_names("Flattening")
     named = optimizer.rekeyed(lambda key: checkpoint.aliases.get(key, key))
     if len(named.keys) != len(optimizer.keys):
         raise kit.UnsupportedError(

@@ -226,7 +226,6 @@ def sliced_by_unit(optimizer: Optimizer, schema: Schema, layout: Layout) -> Opti
 
 
 def _require_units(optimizer: Optimizer, known: Mapping[Any, Any]) -> None:
-    if optimizer.is_positional:
-        raise kit.OptionError("Slicing the optimizer needs its names. Give -r param_names=FILE.")
+    optimizer.require_names("Slicing")
     if lacking := [key for key in optimizer.keys if key not in known]:
         raise kit.OptionError(f"No unit of the schema holds {kit.some(lacking)}.")
