@@ -1,0 +1,5 @@
+from ckptreg.testing import FormatConformance
+
+
+class TestNpz(FormatConformance):
+    format = "npz"

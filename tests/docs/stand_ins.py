@@ -1,0 +1,140 @@
+"""Small checkpoints and files to stand for the paths that the manual's examples name."""
+
+import json
+import shutil
+from functools import partial
+
+import numpy as np
+import torch
+
+import ckptreg
+from tests.docs.pages import ROOT, Page
+from tests.support.corpus import Case
+from tests.support.llama import meta_weights, save_meta
+from tests.support.models import small_model
+
+
+def job():
+    """A Llama under Meta's names, one step into its training."""
+    model = torch.nn.Module()
+    for name, weight in meta_weights().items():
+        *parents, leaf = name.split(".")
+        module = model
+        for part in parents:
+            if not hasattr(module, part):
+                module.add_module(part, torch.nn.Module())
+            module = getattr(module, part)
+        module.register_parameter(leaf, torch.nn.Parameter(weight))
+    optimizer = torch.optim.AdamW(model.named_parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10)
+    sum(weight.sum() for weight in model.parameters()).backward()
+    optimizer.step()
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "epoch": 7}
+
+
+def _run(path, fmt="dcp", layout="dp=2", **options):
+    ckptreg.write(job(), path, fmt, layout=layout, **options)
+
+
+def _full(path):
+    _run(path, "fsdp-full", None)
+
+
+def _hf_llama(path):
+    meta = save_meta(path.with_name(f"{path.name}.meta"))
+    ckptreg.convert(meta, path, dst_fmt="hf")
+
+
+def _pretrained(model_type, **settings):
+    return lambda path: small_model(model_type, **settings).save_pretrained(path)
+
+
+def _with_masters(path):
+    weights = {"transformer.0.router.weight": torch.rand(2, 2), "head.weight": torch.rand(2, 2)}
+    optimizer = {
+        "state": {name: {"master": weight} for name, weight in weights.items()},
+        "param_groups": [{"params": list(weights)}],
+    }
+    model = {name: weight.half() for name, weight in weights.items()}
+    ckptreg.write({"model": model, "optimizer": optimizer, "epoch": 7}, path, "dcp")
+
+
+def _opt_template(path):
+    ckptreg.convert(Case("metaseq-mp2-dp3").entry, path, dst_fmt="dcp", dst_options={"names": "hf"})
+
+
+def _metaseq(path):
+    """The path is a prefix: the files lie beside it."""
+    case = Case("metaseq-mp2-dp3")
+    for file in case.entry.iterdir():
+        shutil.copy(file, path.with_name(f"{path.name}-{file.name.partition('-')[2]}"))
+
+
+def _npz(path):
+    np.savez(path, weight=np.eye(4, dtype="float32"))
+
+
+def _corpus(name):
+    return lambda path: shutil.copytree(Case(name).entry, path)
+
+
+def _json(make):
+    return lambda path: path.write_text(json.dumps(make()))
+
+
+def _rules(path):
+    path.write_text(Page(ROOT / "docs/layouts.md").blocks("toml")[0])
+
+
+_BY_NAME = {
+    "step_900.pt": _full,
+    "full.pt": _full,
+    "model.npz": _npz,
+    "Llama-2-7b": save_meta,
+    "Llama-2-70b": lambda path: _run(path, "fairscale", "tp=2", config=_LLAMA),
+    "other_model": _corpus("fairscale-llama3-mp4"),
+    "Llama-3.1-8B-hf": _hf_llama,
+    "base_model": _hf_llama,
+    "hf_model": _hf_llama,
+    "tokenizer_folder": _hf_llama,
+    "SmolLM2-135M": _pretrained(
+        "llama", hidden_size=36, num_attention_heads=9, num_key_value_heads=3
+    ),
+    "Mixtral-8x7B": _pretrained("mixtral", num_local_experts=4),
+    "run/checkpoint_last": _metaseq,
+    "new/template": _opt_template,
+    "run/global_step900": partial(_run, fmt="deepspeed"),
+    "deepspeed_run": _corpus("deepspeed-zero2-bf16-w3"),
+    "global_step_90/actor": _corpus("ranks-dtensor-fsdp2"),
+    "ranks8": _corpus("ranks-shardedtensor"),
+    "rules.toml": _rules,
+    "fsdp.json": _json(lambda: {"hsdp_sharding_size": 8}),
+    "names.json": _json(lambda: list(meta_weights())),
+}
+_BY_PAGE = {
+    ("formats/deepspeed", "run"): _corpus("deepspeed-zero2-bf16-w3"),
+    ("formats/deepspeed-universal", "run"): _corpus("deepspeed-zero2-bf16-w3"),
+    ("formats/dtensor", "names.json"): _json(
+        lambda: Case("ranks-dtensor-fsdp2").options["param_names"]
+    ),
+    ("formats/megatron", "run"): lambda path: _run(path, "megatron", None, config=_LLAMA),
+    ("transforms", "run/step_900"): _with_masters,
+}
+_LLAMA = {
+    "model_type": "llama",
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 5e5,
+}
+
+
+def is_known(name):
+    return name in _BY_NAME
+
+
+def make(page, name, folder):
+    """Any name that is not listed stands for a Llama's training run."""
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _BY_PAGE.get((page, name), _BY_NAME.get(name, _run))(path)
