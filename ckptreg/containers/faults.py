@@ -13,6 +13,7 @@ MALFORMED = (
     AttributeError,
     LookupError,
     RecursionError,
+    SyntaxError,
     TypeError,
     ValueError,
     struct.error,

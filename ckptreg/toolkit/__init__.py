@@ -38,7 +38,7 @@ from ckptreg.state.foreign import Foreign, Global, Size
 from ckptreg.state.layout import Layout, Rule, Split
 from ckptreg.state.notes import Comparison, FileSum, Note
 from ckptreg.state.optimizer import Optimizer
-from ckptreg.state.source import Memory, Source
+from ckptreg.state.source import Source
 from ckptreg.state.tensor import Parameter, Shard, Tensor
 from ckptreg.storage.location import Location
 from ckptreg.toolkit import trees
@@ -115,7 +115,6 @@ __all__ = [
     "Layout",
     "Location",
     "Match",
-    "Memory",
     "NotFoundError",
     "Note",
     "Operation",

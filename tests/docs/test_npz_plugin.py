@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -109,6 +110,9 @@ def test_to_metaseq(convert, tmp_path):
 def test_refusals(cli):
     np.savez("objects.npz", code=np.array([print], object))
     assert "(record code.npy) has the dtype |O" in cli("inspect", "objects.npz").err
+    with zipfile.ZipFile("garbled.npz", "w") as archive:
+        archive.writestr("w.npy", b"\x93NUMPY\x01\x00\x02\x00{(")
+    assert "(record w.npy) is not valid .npy" in cli("inspect", "garbled.npz").err
     torch.save({"w": torch.ones(2, dtype=torch.bfloat16)}, "narrow.pt")
     assert "bfloat16" in cli("convert", "narrow.pt", "out.npz", "--to", "npz").err
 

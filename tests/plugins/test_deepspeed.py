@@ -12,6 +12,7 @@ from attrs import evolve
 import ckptreg
 from ckptreg import Checkpoint, CkptregError
 from ckptreg import toolkit as kit
+from ckptreg.state.source import Memory
 from tests.support import judges
 from tests.support.compare import arange, assert_same_tree, labelled
 from tests.support.corpus import Case, cases
@@ -53,7 +54,7 @@ def copied(case, tmp_path):
 
 
 def edit(file, change):
-    tree = kit.load_torch_save(kit.Memory(file.read_bytes()))
+    tree = kit.load_torch_save(Memory(file.read_bytes()))
     change(tree)
     ckptreg.write(Checkpoint(extra=tree), file, "fsdp-full", overwrite=True)
 
@@ -82,7 +83,7 @@ def test_every_stage_and_world_size_holds_it(case, fmt, layout, options, tmp_pat
 def test_the_same_layout_gives_deepspeeds_own_partitions(case, tmp_path):
     def inner(root, rank):
         file = root / "global_step3" / optimizer_file(rank)
-        tree = kit.load_torch_save(kit.Memory(file.read_bytes()))["optimizer_state_dict"]
+        tree = kit.load_torch_save(Memory(file.read_bytes()))["optimizer_state_dict"]
         return tree.get("base_optimizer_state") or tree["optimizer_state_dict"]
 
     ckptreg.convert(case.entry, tmp_path / "out")
@@ -290,7 +291,7 @@ def test_steps_that_differ_in_a_group_are_reported(tmp_path):
 def test_fused_optimizers_count_in_integers_and_torch_in_tensors(tmp_path):
     back, _ = written(foreign(group={"bias_correction": True}), tmp_path)
     (file,) = (tmp_path / "out/global_step9").glob("*optim_states.pt")
-    saved = kit.load_torch_save(kit.Memory(file.read_bytes()))["optimizer_state_dict"]
+    saved = kit.load_torch_save(Memory(file.read_bytes()))["optimizer_state_dict"]
     inner = saved["base_optimizer_state"]
     assert_same_tree([inner["state"][0]["step"], inner["param_groups"][0]["step"]], [9, 9])
     assert_same_tree(back.optimizer.state["a.weight"]["step"].read(), torch.tensor(9.0))

@@ -10,6 +10,7 @@ from attrs import evolve
 import ckptreg
 from ckptreg import Checkpoint, CkptregError
 from ckptreg import toolkit as kit
+from ckptreg.state.source import Memory
 from tests.support import judges
 from tests.support.compare import arange, assert_same_tree, labelled
 from tests.support.corpus import Case, cases
@@ -40,7 +41,7 @@ def copied(case, tmp_path):
 
 
 def edit(file, change):
-    tree = kit.load_torch_save(kit.Memory(file.read_bytes()))
+    tree = kit.load_torch_save(Memory(file.read_bytes()))
     change(tree)
     ckptreg.write(Checkpoint(extra=tree), file, "fsdp-full", overwrite=True)
 

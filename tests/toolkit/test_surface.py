@@ -14,7 +14,7 @@ from tests.docs.pages import ROOT, Page
 EXPORTS = """
     DCP_FILES SAFETENSORS_DTYPES SAFETENSORS_FILES Abilities Architecture Box CallbackFile
     Checkpoint Checksum Comparison Confidence Config Cut DType DamagedError DcpContents Envelope
-    FileSum Flat FlatUnit Foreign Fuse Global Layout Location Match Memory NotFoundError Note
+    FileSum Flat FlatUnit Foreign Fuse Global Layout Location Match NotFoundError Note
     Operation Optimizer OptionError Pad Parameter Plan PlannedFile RankFiles Reader Rotary Row
     Rule Schema Segment Shard Size Source Split Target Tensor TreeReadOptions TreeWriteOptions
     UnsupportedError Weight Writer ZipArchive architecture_rules as_dtype by_key
