@@ -67,7 +67,13 @@ def opt(dtype: str = "float32") -> Model:
             for kind in ("weight", "bias")
         },
     }
-    config = {"model_type": "opt", "ffn_dim": _INNER, "max_position_embeddings": 8}
+    config = {
+        "model_type": "opt",
+        "ffn_dim": _INNER,
+        "max_position_embeddings": 8,
+        "activation_function": "relu",
+        "do_layer_norm_before": True,
+    }
     return _trained(shapes, {"lm_head.weight": next(iter(shapes))}, dtype, config)
 
 

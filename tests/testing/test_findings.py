@@ -48,3 +48,9 @@ def test_a_name_like_a_glob_places_no_other_tensor(tmp_path, fmt):
     ckptreg.convert(tmp_path / "out", tmp_path / "again", dst_fmt="fairscale", layout="tp=2")
     assert torch.load(tmp_path / "again" / "consolidated.00.pth")["w0"].shape == (4, 2)
     assert_same(tmp_path / "again", source)
+
+
+def test_metaseq_reads_its_shards_of_a_model_that_is_all_buffers(tmp_path):
+    source = Checkpoint.from_state_dict({"counts": torch.arange(3)})
+    ckptreg.write(source, tmp_path / "out", "metaseq", layout="dp=2")
+    assert_same(tmp_path / "out", source)

@@ -35,7 +35,7 @@ def find_contents(
     known = schema or recorded or {}
     keys = [key for key in model if key in known or metadata.is_flat_key(key)]
     flats = {key: _joined(row, key) for key in keys}
-    if not flats and len(row) > 1:
+    if not flats and recorded is None and len(row) > 1:
         raise kit.OptionError(
             f"{row[0]} has no flat parameters and no metadata, so nothing says how its tensors "
             "are sliced. Give their shapes with -r schema=FILE."

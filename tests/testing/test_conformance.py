@@ -1,0 +1,9 @@
+"""Every installed format passes the suite that we ship."""
+
+from ckptreg.testing import FormatConformance
+from ckptreg.testing.trial import two_way_formats
+
+# test_pairs.py has the whole matrix, so one partner is enough here.
+for name in two_way_formats():
+    title = "Test" + name.title().replace("-", "")
+    globals()[title] = type(title, (FormatConformance,), {"format": name, "partners": ["dcp"]})
