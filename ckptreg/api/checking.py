@@ -64,7 +64,7 @@ def check(
     if isinstance(place, Location) and not place.exists():
         detect(place)  # it may be the stem of some files; if not, that is no fault but a mistake
     try:
-        checkpoint = open_checkpoint(place, src_fmt, src_options, rules)
+        checkpoint = open_checkpoint(path, src_fmt, src_options, rules)
     except (DamagedError, NotFoundError) as error:
         assert isinstance(place, Location)
         return _check_files(place, error, settings)

@@ -28,6 +28,15 @@ def detect(location: Location) -> tuple[Offer[Reader], Match, list[Note]]:
     return *best[0], notes
 
 
+def sole_subfolder(folder: Location) -> Location | None:
+    """The checkpoint in a folder that is none itself, if it holds exactly one."""
+    children = folder.children()
+    if len(children) > _FOLDERS_SEARCHED or not any(child.is_dir() for child in children):
+        return None
+    inside = [] if any(_ask_readers(folder)) else [c for c in children if any(_ask_readers(c))]
+    return inside[0] if len(inside) == 1 and inside[0].is_dir() else None
+
+
 def _ask_readers(
     location: Location,
 ) -> tuple[list[tuple[Offer[Reader], Match]], list[CkptregError]]:
@@ -57,6 +66,10 @@ def _unrecognised(location: Location, failures: list[CkptregError]) -> CkptregEr
         return OptionError(
             f"{location} is not itself a checkpoint. Give one of: {some(inside, 20)}."
         )
+    suffixes = tuple(suffix for offer in registry().writers for suffix in offer.item.suffixes)
+    for child in location.children()[:_FOLDERS_SEARCHED]:
+        if child.name.lower().endswith(suffixes) and child.is_file():
+            refuse_impostor(child.open())
     known = ", ".join(sorted({offer.item.name for offer in registry().readers}))
     crashes = "".join(f" {error}" for error in failures)
     return OptionError(

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from ckptreg.api.blame import blaming
-from ckptreg.api.detection import detect
+from ckptreg.api.detection import detect, sole_subfolder
 from ckptreg.api.sidecar import Sidecar
 from ckptreg.errors import OptionError
 from ckptreg.options import make_options
@@ -37,7 +37,10 @@ def open_checkpoint(
     options: Mapping[str, Any] | None = None,
     rules: tuple[Rule, ...] = (),
 ) -> Checkpoint:
-    """`read`, with split rules for a reader that has a `rules` option and was not given it."""
+    """`read`, with split rules for a reader that has a `rules` option and was not given it.
+
+    A path may be the checkpoint's parent folder. A `Location` is taken to be exact.
+    """
     if isinstance(path, Checkpoint):
         if fmt or options:
             raise OptionError("A Checkpoint has been read already: it takes no format or options.")
@@ -46,7 +49,14 @@ def open_checkpoint(
     refuse_unfinished(location)
     notes: list[Note] = []
     if fmt is None:
-        offer, match, notes = detect(location)
+        try:
+            offer, match, notes = detect(location)
+        except OptionError:
+            if isinstance(path, Location) or not (inner := sole_subfolder(location)):
+                raise
+            found = open_checkpoint(inner, None, options, rules)
+            note = Note("info", f"Reading {inner.name}, the one checkpoint in {location}.")
+            return attrs.evolve(found, notes=(note, *found.notes))
         reason = match.reason
     else:
         offer, reason = registry().reader(fmt), "it was named"

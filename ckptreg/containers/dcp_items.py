@@ -1,14 +1,14 @@
 """DCP's items: each a torch.save archive of its own, somewhere in a `.distcp` file."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 from attrs import frozen
 
 from ckptreg import limits
 from ckptreg.containers import torch_pickle
 from ckptreg.containers.compressed import decompressed
-from ckptreg.containers.faults import parsing
+from ckptreg.containers.faults import parsing, refuse_impostor
 from ckptreg.containers.safetensors import is_safetensors, load_safetensors
 from ckptreg.containers.torch_save import load_torch_save
 from ckptreg.containers.zip import MAGIC
@@ -31,12 +31,24 @@ class TensorItem(Deferred):
     zstd: bool
 
     def resolve(self) -> Tensor:
-        return _resolve(self)
+        try:
+            return _resolve(self)
+        except DamagedError as error:
+            _explain(error, self.file)
 
 
 def load_item(key: str, file: Source, offset: int, length: int, zstd: bool) -> Any:
     """The object saved in an item."""
-    return load_torch_save(_open(key, file, offset, length, zstd, limits.PICKLE_BYTES))
+    try:
+        return load_torch_save(_open(key, file, offset, length, zstd, limits.PICKLE_BYTES))
+    except DamagedError as error:
+        _explain(error, file)
+
+
+def _explain(error: DamagedError, file: Source) -> NoReturn:
+    """An item that is not where the metadata puts it may be a sign that the file is another."""
+    refuse_impostor(file)
+    raise DamagedError(f"{error} The file is corrupt, or is another rank's or run's.") from error
 
 
 def _open(key: str, file: Source, offset: int, length: int, zstd: bool, most: int) -> Source:

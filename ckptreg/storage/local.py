@@ -64,6 +64,13 @@ class LocalStore(Store):
         with explained("list", path):
             return os.listdir(path)
 
+    def spelled(self, path: str) -> str:
+        folder, wanted = os.path.split(path)
+        if os.path.lexists(path) or not os.access(f"{folder}/", os.R_OK):
+            return path
+        alike = [os.path.join(folder, n) for n in self.names(folder) if n.lower() == wanted.lower()]
+        return alike[0] if len(alike) == 1 and not os.path.isdir(alike[0]) else path
+
     def open(self, path: str) -> Source:
         if os.path.islink(path) and not os.path.exists(path):
             raise NotFoundError(f"{path} is a link to {os.readlink(path)}, which does not exist.")

@@ -66,7 +66,7 @@ class Location:
         """A path inside this folder. Names come from metadata, so they may not lead out of it."""
         if not stays_inside(relative):
             raise DamagedError(f"{self} names a file outside itself: {relative!r:.200}.")
-        return evolve(self, path=posixpath.join(self.path, relative))
+        return evolve(self, path=self.store.spelled(posixpath.join(self.path, relative)))
 
     def exists(self) -> bool:
         return self.store.kind(self.path) is not None

@@ -25,6 +25,10 @@ class Store(ABC):
     def open(self, path: str) -> Source:
         """The file as it is now. Reading it after it has changed is an error."""
 
+    def spelled(self, path: str) -> str:
+        """`path`, or if it is absent, the one file whose name differs from it in letter case."""
+        return path
+
     def refuse_unfinished(self, folder: str, name: str | None = None) -> None:
         """Raise if a conversion has begun to show its files in `folder`: any, or the one named."""
         return

@@ -8,6 +8,7 @@ from ckptreg.containers.faults import parsing
 from ckptreg.containers.safetensors import load_safetensors, plan_safetensors
 from ckptreg.errors import DamagedError, NotFoundError, some
 from ckptreg.plan import PlannedFile
+from ckptreg.state.notes import Note
 from ckptreg.state.tensor import Tensor
 from ckptreg.storage.location import Location, natural_order
 from ckptreg.toolkit.choosing import only_one
@@ -41,29 +42,36 @@ def _stem(name: str) -> str:
     return (shard[1] if shard else re.split(r"\.safetensors", name, flags=re.I)[0]).lower()
 
 
-def load_safetensors_folder(location: Location) -> tuple[dict[str, Tensor], dict[str, str]]:
+def load_safetensors_folder(
+    location: Location,
+) -> tuple[dict[str, Tensor], dict[str, str], list[Note]]:
     """All the tensors and metadata of a file, an index, a folder, or the set that a shard is of."""
     if location.is_dir():
         location = only_one(find_safetensors(location), location, ".safetensors file")
-    files, promised = _files(location)
+    files, promised, total = _files(location)
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
     homes: dict[str, str] = {}
     loaded = location.map(lambda file: load_safetensors(file.open()), files)
-    for file, (held, notes) in zip(files, loaded, strict=True):
+    for file, (held, said) in zip(files, loaded, strict=True):
         if repeated := held.keys() & tensors.keys():
             raise DamagedError(f"{file} repeats {some(sorted(repeated))} from another shard.")
         tensors |= held
-        metadata = notes | metadata
+        metadata = said | metadata
         homes |= dict.fromkeys(held, file.path)
     for name, file in promised.items():
         if homes.get(name) != file.path:
             raise DamagedError(f"{file} lacks {name}, which the index says that it holds.")
-    return tensors, metadata
+    notes = []
+    # Only a warning: tools that rewrite shards often leave the index as it was.
+    if total not in (None, size := sum(tensor.nbytes for tensor in tensors.values())):
+        message = f"The shards of {location} hold {size} bytes, and their index says {total}."
+        notes.append(Note("warning", f"{message} Is one from another run?"))
+    return tensors, metadata, notes
 
 
-def _files(location: Location) -> tuple[list[Location], dict[str, Location]]:
-    """The files to read, and the one in which the index promises each tensor."""
+def _files(location: Location) -> tuple[list[Location], dict[str, Location], int | None]:
+    """The files to read, the one in which the index promises each tensor, and their total size."""
     folder = location.parent
     if shard := _SHARD.fullmatch(location.name):
         stem, count = re.escape(shard[1]), int(shard[3])
@@ -74,14 +82,16 @@ def _files(location: Location) -> tuple[list[Location], dict[str, Location]]:
             raise NotFoundError(
                 f"{folder} has {len(files)} of {count} shards: {some(f.name for f in files)}."
             )
-        return files, {}
+        return files, {}, None
     if not _is_index(location):
-        return [location], {}
+        return [location], {}, None
     with parsing(location, "safetensors index"):
-        weight_map = location.read_json()["weight_map"]
+        index = location.read_json()
+        weight_map, total = index["weight_map"], (index.get("metadata") or {}).get("total_size")
         names = sorted(set(weight_map.values()), key=natural_order)
         files_by_name = {name: folder / name for name in names}
-    return list(files_by_name.values()), {k: files_by_name[v] for k, v in weight_map.items()}
+    promised = {name: files_by_name[file] for name, file in weight_map.items()}
+    return list(files_by_name.values()), promised, total if type(total) is int else None
 
 
 def plan_safetensors_folder(

@@ -65,14 +65,13 @@ class SafetensorsReader(kit.Reader):
         return None
 
     def read(self, location: Location, options: ReadOptions) -> Checkpoint:
-        tensors, metadata = kit.load_safetensors_folder(location)
+        tensors, metadata, notes = kit.load_safetensors_folder(location)
         if "DCP_SHARDING_INFO" in metadata:
             raise kit.UnsupportedError(
                 f"{location} holds one rank's shards. Read its folder as dcp."
             )
         with kit.parsing(location, "safetensors with ckptreg's metadata"):
             checkpoint = _restored(tensors, metadata.pop(_KEY, None), location)
-        notes = []
         if others := [key for key in metadata if key != "format"]:
             message = f"The safetensors metadata is not carried over: {kit.some(others)}."
             notes.append(kit.Note("dropped", message, unless_format=NAME))

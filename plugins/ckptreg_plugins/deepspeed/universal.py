@@ -62,7 +62,7 @@ class UniversalReader(kit.Reader):
 def _group_state(save: Location, shapes: Shapes, step: Any) -> dict[str, dict[str, Any]]:
     def load(name: str) -> dict[str, Any]:
         files = (save / f"zero/{name}").children(r".*\.pt")
-        return {file.name[: -len(".pt")]: _load_slot(file, shapes[name]) for file in files}
+        return {_slot_name(file): _load_slot(file, shapes[name]) for file in files}
 
     state = dict(zip(shapes, save.map(load, shapes), strict=True))
     wanted = {_MASTER}.union(*state.values())
@@ -77,9 +77,13 @@ def _group_state(save: Location, shapes: Shapes, step: Any) -> dict[str, dict[st
     return state
 
 
+def _slot_name(file: Location) -> str:
+    return (file.name.lower() if file.name.isupper() else file.name)[: -len(".pt")]
+
+
 def _load_slot(file: Location, shape: tuple[int, ...]) -> Any:
     saved = kit.load_torch_save(file.open())
-    if file.name == "step.pt":
+    if _slot_name(file) == "step":
         return saved
     tensor = saved.get("param") if isinstance(saved, dict) else saved
     if not isinstance(tensor, Tensor) or tensor.shape not in (shape, (math.prod(shape),)):

@@ -1,7 +1,7 @@
 """The names that reader and writer share."""
 
 FORMAT = "fairscale"
-RANK_FILES = r"consolidated\.(?P<rank>\d{1,6})\.pth?"
+RANK_FILES = r"consolidated\.(?P<rank>\d{1,6})\.(?:pth?|bin|ckpt)"
 PARAMS = "params.json"
 CHECKLIST = "checklist.chk"
 EMBEDDING = "tok_embeddings.weight"

@@ -43,7 +43,7 @@ def weights_entry(location: Location, folder: Location) -> Location | None:
     return next((file for pattern in preferred for file in folder.children(pattern)), None)
 
 
-def load_weights(entry: Location) -> tuple[dict[str, Tensor], dict[str, str]]:
+def load_weights(entry: Location) -> tuple[dict[str, Tensor], dict[str, str], list[kit.Note]]:
     """All tensors of the set that `entry` belongs to, and safetensors' metadata."""
     if "safetensors" in entry.name.lower():
         return kit.load_safetensors_folder(entry)
@@ -57,7 +57,7 @@ def load_weights(entry: Location) -> tuple[dict[str, Tensor], dict[str, str]]:
         if lacking := [name for name in promised.get(file.name, ()) if name not in held]:
             raise kit.DamagedError(f"{file} lacks {kit.some(lacking)}, which the index promises.")
         tensors |= held
-    return tensors, {}
+    return tensors, {}, []
 
 
 def _bin_files(entry: Location) -> tuple[list[Location], dict[str, list[str]]]:

@@ -36,14 +36,13 @@ class HfReader(kit.Reader):
             raise kit.NotFoundError(
                 f"There is no model.safetensors or pytorch_model.bin at {location}."
             )
-        tensors, metadata = files.load_weights(entry)
+        tensors, metadata, notes = files.load_weights(entry)
         if "ckptreg" in metadata:
             raise kit.UnsupportedError(f"{entry} holds training state. Read it --from safetensors.")
         # safetensors' own `save_model` records each name that it leaves out in this way.
         ties = {alias: name for alias, name in metadata.items() if name in tensors}
         tensors |= {alias: tensors[name] for alias, name in ties.items() if alias not in tensors}
         checkpoint = kit.checkpoint_from_tree(tensors, kit.TreeReadOptions(model_key=""))
-        notes = []
         if others := [key for key in metadata if key != "format" and key not in ties]:
             message = f"The safetensors metadata is not carried over: {kit.some(others)}."
             notes.append(Note("dropped", message))

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Iterator
+from operator import index
 from typing import Any
 
 from attrs import evolve
@@ -58,7 +59,7 @@ class DTensorDecoder:
             )
         if mesh not in self._savers:
             self._savers[mesh] = _saver(mesh) if mesh.new else self._portable_saver(mesh)
-        saver, shape = self._savers[mesh], tuple(shape)
+        saver, shape = self._savers[mesh], tuple(map(index, shape))
         pairs = zip(placements, saver.mesh.sizes, strict=True)
         labels = [_label(placement, len(shape), name) for placement, _ in pairs]
         spec = Spec.from_labels(saver.mesh, labels)

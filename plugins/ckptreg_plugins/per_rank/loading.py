@@ -1,6 +1,7 @@
 """From sets of numbered files to each rank's tree, with `Share`s in it."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,11 @@ def load_ranks(
     claims = [file.world_size for files in loaded for file in files.values()]
     named = [int(match[2]) for files in sets if (match := WORLD_SIZE.search(str(files)))]
     world_size = max(named + claims) or None
+    for file in (file for files in loaded for file in files.values()):
+        if named and max(named) < file.world_size and min(filter(None, claims)) <= max(named):
+            raise kit.DamagedError(
+                f"{file.location} is from another run: it was saved by {file.world_size} ranks."
+            )
     first = min(_first_number(files, held) for files, held in zip(sets, loaded, strict=True))
     # A sub-mesh's ranks are only a least world size, which further files may exceed.
     if world_size and not named:
@@ -44,6 +50,18 @@ def load_ranks(
         min(sets, key=lambda files: len(files.files)).complete(max(map(len, saved)), first)
     parts = naming.parts_of(sets, saved)
     return parts, [naming.assembled(parts, held) for held in zip(*saved, strict=True)]
+
+
+def odd_file_hint(sets: Sequence[RankFiles], ranks: Sequence[dict[Any, Any]]) -> str:
+    """For ranks that do not fit together: the one whose tensors are not those of the others."""
+    held = [frozenset(p for p, node in trees.walk(r) if isinstance(node, Share)) for r in ranks]
+    counts = Counter(held)
+    odd = [rank for rank, paths in enumerate(held) if counts[paths] == 1]
+    if len(odd) != 1:
+        return ""
+    files = min(sets, key=_precedence)
+    name = files.name(min(files.files) + odd[0])
+    return f" {name} holds other tensors than the rest: is it from another run?"
 
 
 def _precedence(files: RankFiles) -> tuple[bool, bool, int]:

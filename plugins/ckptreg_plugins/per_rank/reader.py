@@ -8,7 +8,7 @@ from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Confidence, Location, Match, Note, trees
 from ckptreg_plugins.per_rank import files, fsdp1, naming
 from ckptreg_plugins.per_rank.joining import Joining
-from ckptreg_plugins.per_rank.loading import load_ranks
+from ckptreg_plugins.per_rank.loading import load_ranks, odd_file_hint
 from ckptreg_plugins.per_rank.placing import Placing, Saved
 
 _SETS_GLANCED = 16
@@ -49,11 +49,18 @@ class _Reader(kit.Reader):
         return None
 
     def read(self, location: Location, options: ReadOptions) -> Checkpoint:
+        with kit.parsing(location, "as one run's files"):
+            return self._read(location, options)
+
+    def _read(self, location: Location, options: ReadOptions) -> Checkpoint:
         folder = location if location.is_dir() else location.parent
         sets = files.checkpoint_files(location, options.pattern)
         parts, ranks = load_ranks(sets, options.shard_order)
-        joining = Joining(str(folder), ranks, options)
-        checkpoint = joining.checkpoint()
+        try:
+            joining = Joining(str(folder), ranks, options)
+            checkpoint = joining.checkpoint()
+        except kit.DamagedError as error:
+            raise kit.DamagedError(f"{error}{odd_file_hint(sets, ranks)}") from error
         sliced = bool(joining.slice_lengths)
         form = fsdp1.form_options(checkpoint, sliced, options.schema, options.param_names)
         checkpoint = fsdp1.with_flats_named(checkpoint, sliced, options.schema, options.param_names)

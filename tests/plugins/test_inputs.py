@@ -1,0 +1,301 @@
+"""Each ordinary and each damaged input, in every format, through the command line."""
+
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+import ckptreg
+from ckptreg.registry import registry
+from tests.support.corpus import Case
+
+
+@dataclass(frozen=True)
+class Sample:
+    format: str
+    case: str
+    other_run: str
+    shards: str
+    made: bool = False
+    """Whether it is converted from the case, as the corpus has none in this format."""
+    single: bool = False
+
+    def make(self, case, folder):
+        if self.made:
+            size = Case(case).folder.joinpath("expected.safetensors").stat().st_size // 4
+            ckptreg.write(Case(case).read(), folder, self.format, max_shard_size=size, fsync=False)
+        else:
+            shutil.copytree(Case(case).folder / "checkpoint", folder)
+        return folder
+
+
+LLAMAS = "fairscale-llama3-mp4", "fairscale-llama2-mp2"
+SAMPLES = {
+    "dcp": Sample("dcp", "dcp-fsdp2-world3", "dcp-fsdp2-tp-2x2", "*.distcp"),
+    "dcp-zstd": Sample("dcp", "dcp-zstd-flat-optim", "dcp-fsdp1-torch21", "*.distcp"),
+    "dcp-hf": Sample("dcp", "dcp-hf-safetensors-sharded", "", "*.safetensors"),
+    "fsdp-full": Sample("fsdp-full", "full-fsdp1", "", "*.pt", single=True),
+    "legacy": Sample("fsdp-full", "full-legacy-serialization", "", "*.pt", single=True),
+    "dtensor": Sample("dtensor", "ranks-dtensor-fsdp2", "ranks-dtensor-fsdp2-tp", "model*.pt"),
+    "sharded-tensor": Sample(
+        "sharded-tensor", "ranks-shardedtensor", "ranks-fsdp1-local-flat", "model*.pt"
+    ),
+    "metaseq": Sample("metaseq", "metaseq-mp2-dp3", "metaseq-dp12-bf16", "*.pt"),
+    "metaseq-no-part": Sample("metaseq", "metaseq-mp1-dp4-no-part", "metaseq-mp2-dp3", "*.pt"),
+    "fairscale": Sample("fairscale", *LLAMAS, "*.pth"),
+    "safetensors": Sample("safetensors", *LLAMAS, "*.safetensors", made=True),
+    "hf": Sample("hf", *LLAMAS, "*.safetensors", made=True),
+    "deepspeed": Sample(
+        "deepspeed", "deepspeed-zero2-bf16-w3", "deepspeed-zero3-bf16-w3", "*optim_states.pt"
+    ),
+    "deepspeed-universal": Sample(
+        "deepspeed-universal", "deepspeed-universal-from-zero2", "", "layers.*.fc*/exp_avg.pt"
+    ),
+    "megatron": Sample(
+        "megatron",
+        "megatron-torch-dist-tp2-pp2",
+        "megatron-torch-dist-dp-reshardable-tp2-dp2",
+        "*_0.distcp",
+    ),
+    "megatron-legacy": Sample("megatron", "megatron-legacy-tp2-pp2", "", "*.pt"),
+}
+SHARDED = [name for name, sample in SAMPLES.items() if not sample.single]
+
+
+class Trial:
+    """A copy of a sample, to be changed and converted."""
+
+    def __init__(self, sample, original, clean, scratch, cli):
+        self.sample, self._clean, self._cli = sample, clean, cli
+        self.folder = Path(shutil.copytree(original, scratch / "run" / "saved"))
+        self.shards = sorted(self.folder.rglob(sample.shards))
+        self.middle = self.shards[len(self.shards) // 2]
+        (scratch / "out").mkdir()
+        self._out = scratch / "out" / "all.safetensors"
+
+    @property
+    def files(self):
+        return [path for path in self.folder.rglob("*") if path.is_file()]
+
+    def _convert(self, path):
+        flags = "--to", "safetensors", "--no-fsync", "--json"
+        return self._cli("convert", path or self.folder, self._out, *flags)
+
+    def assert_clean(self, path=None):
+        result = self._convert(path)
+        assert result.code == 0, result.err
+        assert result.json["src_fmt"] == self.sample.format
+        assert self._out.read_bytes() == self._clean
+
+    def assert_refused(self, names, causes, path=None):
+        """The message has one of `names` and one of `causes`."""
+        result = self._convert(path)
+        assert result.code == 2, result.err
+        assert result.json["kind"] != "PluginError", result.err
+        assert any(name in result.err for name in names), result.err
+        assert any(cause in result.err for cause in causes.split("|")), result.err
+        assert not os.listdir(self._out.parent)
+        return result.err
+
+
+@pytest.fixture(scope="module")
+def originals():
+    return {}
+
+
+@pytest.fixture
+def trial(request, originals, tmp_path_factory, tmp_path, cli):
+    sample = SAMPLES[request.param]
+    if sample not in originals:
+        folder = sample.make(sample.case, tmp_path_factory.mktemp("original") / "saved")
+        clean = folder.with_name("clean.safetensors")
+        ckptreg.convert(folder, clean, sample.format, "safetensors", fsync=False)
+        originals[sample] = folder, clean.read_bytes()
+    return Trial(sample, *originals[sample], tmp_path, cli)
+
+
+def on(names):
+    return pytest.mark.parametrize("trial", names, indirect=True)
+
+
+def test_every_format_has_a_sample():
+    readers = [offer.item for offer in registry().readers]
+    bundled = {each.name for each in readers if each.__module__.startswith("ckptreg_plugins.")}
+    assert {sample.format for sample in SAMPLES.values()} == bundled
+
+
+def odd_folder_name(trial):
+    return trial.folder.rename(trial.folder.with_name("modèle [v2] *? {a,b} 100% #1"))
+
+
+def linked_folder(trial):
+    (link := trial.folder.parent.with_name("newest")).symlink_to(trial.folder)
+    return link
+
+
+def linked_files(trial):
+    (blobs := trial.folder.parent.with_name("blobs")).mkdir()
+    for index, file in enumerate(trial.files):
+        file.symlink_to(file.rename(blobs / str(index)))
+
+
+def read_only(trial):
+    for path in [*trial.folder.rglob("*"), trial.folder]:
+        path.chmod(0o555 if path.is_dir() else 0o444)
+
+
+def stray_files(trial):
+    for file in trial.files:
+        file.with_name(f"._{file.name}").write_bytes(b"\0\5\x16\7" + bytes(60))
+        file.with_name(f"{file.name}.tmp").write_bytes(file.read_bytes()[:100])
+        for name in ".DS_Store", "train.log", "rank_0.log", "rank_1.log", "slurm-7.out":
+            file.with_name(name).write_text("DTensor step 3\n")
+
+
+def parent_folder(trial):
+    (trial.folder.parent / "train.log").touch()
+    return trial.folder.parent
+
+
+def one_shard(trial):
+    return trial.middle
+
+
+def trailing_slash(trial):
+    return f"{trial.folder}/"
+
+
+def windows_text(trial):
+    for file in trial.files:
+        if file.suffix in (".json", ".txt", ".chk") or file.name.startswith("latest"):
+            text = file.read_text()
+            text = json.dumps(json.loads(text), indent=1) if file.suffix == ".json" else text
+            file.write_text(text.rstrip() + "\n", "utf-8-sig", newline="\r\n")
+
+
+def upper_case_extensions(trial):
+    for file in trial.files:
+        file.rename(file.with_suffix(file.suffix.upper()))
+
+
+def upper_case_names(trial):
+    for file in trial.files:
+        file.rename(file.with_name(file.name.upper()))
+
+
+@on(SAMPLES)
+@pytest.mark.parametrize(
+    "change",
+    [
+        odd_folder_name,
+        linked_folder,
+        linked_files,
+        read_only,
+        stray_files,
+        parent_folder,
+        one_shard,
+        trailing_slash,
+        windows_text,
+        upper_case_extensions,
+        upper_case_names,
+    ],
+)
+def test_ordinary_input_gives_the_clean_result(trial, change):
+    trial.assert_clean(change(trial))
+
+
+# In the other formats, metadata or the producer's loader fixes the extension.
+@on(["fsdp-full", "dtensor", "sharded-tensor", "metaseq", "metaseq-no-part", "fairscale"])
+@pytest.mark.parametrize("extension", [".pt", ".pth", ".bin", ".ckpt"])
+def test_another_extension_gives_the_clean_result(trial, extension):
+    for file in list(trial.folder.glob("*.pt*")):
+        file.rename(file.with_suffix(extension))
+    trial.assert_clean()
+
+
+@on(SAMPLES)
+def test_several_checkpoints_in_one_folder_are_listed(trial):
+    shutil.copytree(trial.folder, trial.folder.with_name("second"))
+    assert "second" in trial.assert_refused(["saved"], "one of", trial.folder.parent)
+
+
+@on(["dcp"])
+def test_overwrite_does_not_take_a_parent_folder_for_its_checkpoint(trial, cli):
+    before = sorted(trial.files)
+    assert (
+        cli(
+            "convert",
+            Case("full-fsdp1").entry,
+            trial.folder.parent,
+            "--to",
+            "safetensors",
+            "--overwrite",
+        ).code
+        == 2
+    )
+    assert sorted(trial.files) == before
+
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
+PAGE = b"<!DOCTYPE html>\n<html><body>403 Forbidden</body></html>\n"
+DAMAGE = {
+    "short": (lambda file: os.truncate(file, file.stat().st_size * 3 // 4), "cut short"),
+    "empty": (lambda file: os.truncate(file, 0), "is empty"),
+    "lfs": (lambda file: file.write_bytes(POINTER), "Git LFS pointer"),
+    "html": (lambda file: file.write_bytes(PAGE), "HTML"),
+    "long html": (lambda file: file.write_bytes(PAGE + b" " * 500_000), "HTML"),
+    "dangling": (lambda file: (file.unlink(), file.symlink_to("gone")), "is a link to gone"),
+}
+
+
+@on(SAMPLES)
+@pytest.mark.parametrize("which", [0, -1], ids=["first", "last"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_shard_is_named_with_the_cause(trial, damage, which):
+    spoil, cause = DAMAGE[damage]
+    spoil(file := trial.shards[which])
+    trial.assert_refused([str(file)], cause)
+
+
+@on(SHARDED)
+@pytest.mark.parametrize("which", [1, -1], ids=["middle", "last"])
+def test_a_missing_rank_is_named(trial, which):
+    (file := trial.shards[which]).unlink()
+    trial.assert_refused([file.name], "lacks|No such file")
+
+
+@on(["dcp", "dcp-zstd", "megatron"])
+def test_missing_metadata_is_named(trial):
+    next(trial.folder.rglob(".metadata")).unlink()
+    trial.assert_refused([".metadata"], "has no")
+
+
+FOREIGN = "another|copy|copied|repeats|corrupt|cut short|not from one|same|promises|lacks|has shape"
+
+
+@on(SHARDED)
+@pytest.mark.parametrize("pair", [(0, 1), (-2, -1)], ids=["first", "last"])
+def test_a_shard_duplicated_over_another_is_refused(trial, pair):
+    original, lost = (trial.shards[index] for index in pair)
+    shutil.copyfile(original, lost)
+    trial.assert_refused([lost.parent.name if lost.name == original.name else lost.name], FOREIGN)
+
+
+def with_shard_of_another_run(trial, scratch):
+    other = trial.sample.make(trial.sample.other_run, scratch / "other")
+    return shutil.copyfile(sorted(other.rglob(trial.sample.shards))[1], trial.shards[1])
+
+
+@on([name for name, sample in SAMPLES.items() if sample.other_run and not sample.made])
+def test_a_shard_from_another_run_is_refused(trial, tmp_path):
+    trial.assert_refused([with_shard_of_another_run(trial, tmp_path).name], FOREIGN)
+
+
+@on(["safetensors", "hf"])
+def test_a_shard_that_only_the_index_total_shows_to_be_foreign_is_a_warning(trial, tmp_path):
+    assert not [note for note in ckptreg.read(trial.folder).notes if note.kind == "warning"]
+    with_shard_of_another_run(trial, tmp_path)
+    assert any("another run" in note.message for note in ckptreg.read(trial.folder).notes)
