@@ -1,6 +1,7 @@
 """The collective write: all ranks make one plan, and each step runs where its bytes are."""
 
 import os
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,9 +25,10 @@ from ckptreg.state import tensor as views
 from ckptreg.state import trees
 from ckptreg.state.box import Box, boxes_of_range
 from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.envelope import MODEL_KEYS, unpack
 from ckptreg.state.holding import Holding, is_dtensor, is_sharded_tensor
 from ckptreg.state.share import Share, innermost
-from ckptreg.state.torch_bridge import from_holding
+from ckptreg.state.torch_bridge import from_holding, lazy_tree
 from ckptreg.storage.location import PathLike
 
 
@@ -51,22 +53,39 @@ def _is_spread(node: Any) -> bool:
 
 
 def checkpoint_of(state: Mapping[Any, Any]) -> Checkpoint:
-    """A state dict whose values may also be a model, its optimizer, a scheduler and the like."""
-    models = {key: LiveModel(value) for key, value in state.items() if isinstance(value, nn.Module)}
-    tree, model_key = dict(state), next(iter(models), None)
-    for key, value in state.items():
-        if key in models:
-            entries = models[key].entries.items()
-            tree[key] = {k: from_holding(v) if isinstance(v, Holding) else v for k, v in entries}
-        elif isinstance(value, torch.optim.Optimizer):
-            ids = {id(parameter) for group in value.param_groups for parameter in group["params"]}
-            owner = next((model for model in models.values() if ids <= model.members.keys()), None)
+    """A state dict that may also hold models, their optimizers, a scheduler and the like."""
+    tree = dict(state)
+    models = {
+        path: LiveModel(node) for path, node in trees.walk(tree) if isinstance(node, nn.Module)
+    }
+    optimizers: dict[trees.Path, trees.Path] = {}  # the first of each model
+
+    def saved(path: trees.Path, node: Any) -> Any:
+        if type(node) in (dict, OrderedDict):
+            return trees.like(node, ((key, saved((*path, key), node[key])) for key in node))
+        if type(node) in (list, tuple):
+            return type(node)(saved((*path, index), item) for index, item in enumerate(node))
+        if isinstance(node, nn.Module):
+            entries = models[path].entries.items()
+            return {k: from_holding(v) if isinstance(v, Holding) else v for k, v in entries}
+        if isinstance(node, torch.optim.Optimizer):
+            ids = {id(parameter) for group in node.param_groups for parameter in group["params"]}
+            owner = next((at for at, model in models.items() if ids <= model.members.keys()), None)
             if owner is None:
-                raise OptionError(f"The model that {key!r} optimizes must be beside it, by itself.")
-            tree[key] = LiveOptimizer(value, owner).state_dict()
-        elif callable(getattr(value, "state_dict", None)):
-            tree[key] = value.state_dict()
-    return Checkpoint.from_state_dict(tree, model_key=model_key)
+                raise OptionError(
+                    f"The model that {trees.dotted(path)!r} optimizes must be beside it, by itself."
+                )
+            optimizers.setdefault(owner, path)
+            return LiveOptimizer(node, models[owner]).state_dict()
+        return node.state_dict() if callable(getattr(node, "state_dict", None)) else node
+
+    tree = saved((), tree)
+    # Of several modules, an EMA or a loss must not be taken for the one that is trained.
+    candidates = [path for path, model in models.items() if model.entries]
+    main = min(
+        candidates, key=lambda at: (at not in optimizers, at[-1] not in MODEL_KEYS), default=None
+    )
+    return unpack(lazy_tree(tree), main, optimizers.get(main or ()))
 
 
 def write_together(

@@ -15,7 +15,7 @@ from ckptreg.state.tensor import Tensor
 from ckptreg.state.trees import Path
 from ckptreg.state.wrappers import unwrapped
 
-_MODEL_KEYS = ("model", "model_state_dict", "state_dict", "module", "model_state")
+MODEL_KEYS = ("model", "model_state_dict", "state_dict", "module", "model_state")
 _DEEPEST = 3  # `app.model`, and `optimizer_states.0` under one more key
 
 
@@ -217,12 +217,12 @@ def _find_model(tree: dict[Any, Any], notes: list[Note]) -> Path | None:
         and _is_removable(path)
         and not _is_optimizer(node)
     }
-    named = [path for path in sizes if path and path[-1] in _MODEL_KEYS]
+    named = [path for path in sizes if path and path[-1] in MODEL_KEYS]
     dotted_top = any("." in str(key) and isinstance(tree[key], Tensor) for key in tree)
     if dotted_top and not any(len(path) == 1 for path in named):
         return ()
     if named:
-        return min(named, key=lambda path: (len(path), _MODEL_KEYS.index(path[-1])))
+        return min(named, key=lambda path: (len(path), MODEL_KEYS.index(path[-1])))
     path = max(sizes, key=sizes.__getitem__, default=None)
     if path and len(sizes) > 1:
         notes.append(

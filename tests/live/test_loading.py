@@ -248,3 +248,25 @@ def test_the_storage_reader_takes_a_checkpoint_id_and_names_a_bad_one(save):
     assert_same_tree(state["w"], arange(2))
     with pytest.raises(CheckpointException, match="nowhere"):
         read_with_dcp(state, file.with_name("nowhere"))
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda net, o, other, p: {"ema": other, "net": net, "optimizer": o},
+        lambda net, o, other, p: {"loss": nn.MSELoss(), "model": other, "student": net, "o": o},
+        lambda net, o, other, p: {"g": net, "d": other, "for_d": p, "for_g": o},
+        lambda net, o, other, p: {"app": {"ema": other, "model": net, "optimizers": [o]}},
+    ],
+    ids=["ema", "teacher", "two optimizers", "nested"],
+)
+def test_of_several_modules_the_model_is_saved_with_its_own_optimizer(tmp_path, arrange):
+    net, other = (build({"w": arange(3) + start}) for start in (1, 5))
+    own, others = (torch.optim.SGD(each.parameters(), lr) for each, lr in [(net, 1), (other, 2)])
+    state = arrange(net, own, other, others)
+    ckptreg.write(state, tmp_path / "out", "safetensors")
+    saved = ckptreg.read(tmp_path / "out")
+    assert_same_tree(saved.model["w"].read(), arange(3) + 1)
+    assert [(group["lr"], group["params"]) for group in saved.optimizer.param_groups] == [
+        (1, ["w"])
+    ]
