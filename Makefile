@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+FUZZ_SECONDS ?= 600
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test deep lint
+.PHONY: demo test deep fuzz lint
 
 demo: $(READY)
 	$(BIN)/python docs/examples/resume_on_other_ranks.py
@@ -13,6 +14,12 @@ test: $(READY)
 
 deep: $(READY)
 	HYPOTHESIS_PROFILE=deep $(BIN)/pytest -n 2 tests/testing tests/state
+
+fuzz: $(READY)
+	$(BIN)/pip install --quiet --editable '.[fuzz]'
+	status=0; for target in pickles containers dcp texts; do \
+		$(BIN)/python -m tests.fuzz.run $$target build/fuzz $(FUZZ_SECONDS) || status=1; \
+	done; exit $$status
 
 lint: $(READY)
 	$(BIN)/ruff check .
