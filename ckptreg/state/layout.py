@@ -159,6 +159,11 @@ class Layout:
 
     def cut(self, name: str, shape: Shape) -> "Cut":
         """How this layout cuts a tensor. An optimizer slot is cut under its parameter's name."""
+        if (name, shape) not in self._cuts:
+            self._cuts[name, shape] = self._splits(name, shape)
+        return Cut(self, shape, self._cuts[name, shape])
+
+    def _splits(self, name: str, shape: Shape) -> tuple[tuple[str, Split], ...]:
         splits = [(a, s) for a, s in self.placements(name, len(shape)).items() if s]
         for axis, split in splits:
             count, length = self.axes[axis], shape[split.dim]
@@ -173,7 +178,7 @@ class Layout:
                     f"which cannot be sections in the proportions {split.sections}."
                 )
         splits = [(axis, split) for axis, split in splits if self.axes[axis] > 1]
-        return Cut(self, shape, tuple(sorted(splits, key=lambda pair: pair[0] == "dp")))
+        return tuple(sorted(splits, key=lambda pair: pair[0] == "dp"))
 
     def join(self, name: str, parts: Sequence[Tensor]) -> Tensor:
         """The tensor of which `parts` are what each rank holds: the inverse of `Cut.local`."""
@@ -236,9 +241,21 @@ class Layout:
         return stated, self.axes if mesh is None else mesh
 
     def _matching(self, name: str) -> list[Rule]:
-        exact, globs = self._index
-        found = {*exact.get(name, ()), *(index for index, glob in globs if glob.match(name))}
-        return [self._all_rules[index] for index in sorted(found)]
+        if name not in self._matches:
+            exact, globs = self._index
+            found = {*exact.get(name, ()), *(index for index, glob in globs if glob.match(name))}
+            self._matches[name] = [self._all_rules[index] for index in sorted(found)]
+        return self._matches[name]
+
+    # Writers ask about a name once for each rank and slot, so the answers are kept.
+
+    @cached_property
+    def _matches(self) -> dict[str, list[Rule]]:
+        return {}
+
+    @cached_property
+    def _cuts(self) -> dict[tuple[str, Shape], tuple[tuple[str, Split], ...]]:
+        return {}
 
     @cached_property
     def _all_rules(self) -> Sequence[Rule]:
