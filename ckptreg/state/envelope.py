@@ -84,7 +84,7 @@ def pack(
 
     tree = dict(checkpoint.extra)
     path = envelope.model_path
-    if path is None and (tree or checkpoint.optimizer):
+    if path is None and (tree or checkpoint.optimizer or checkpoint.rank_state):
         path = default_keys[:1]
     if path and (model or envelope.model_path):
         tree = trees.inserted(tree, path, model)

@@ -51,6 +51,19 @@ def test_a_name_like_a_glob_places_no_other_tensor(tmp_path, fmt):
 
 
 def test_metaseq_reads_its_shards_of_a_model_that_is_all_buffers(tmp_path):
-    source = Checkpoint.from_state_dict({"counts": torch.arange(3)})
+    source = Checkpoint.from_state_dict({"counts": torch.arange(64)})
     ckptreg.write(source, tmp_path / "out", "metaseq", layout="dp=2")
+    assert_same(tmp_path / "out", source)
+
+
+def test_metaseq_takes_no_shard_for_a_copy_because_of_a_large_buffer(tmp_path):
+    source = Checkpoint.from_state_dict({"counts": torch.arange(64), "weight": torch.zeros(4)})
+    ckptreg.write(source, tmp_path / "out", "metaseq", layout="dp=2")
+    assert_same(tmp_path / "out", source)
+
+
+def test_a_ranks_own_tensor_does_not_join_a_bare_model(tmp_path):
+    own = [{"rng": Tensor.from_bytes(bytes([rank]), "uint8", (1,))} for rank in range(2)]
+    source = Checkpoint({"w": Tensor.zeros("float32", (4,))}, rank_state=own)
+    ckptreg.write(source, tmp_path / "out", "dtensor", layout="dp=2", files="rank{rank}.pt")
     assert_same(tmp_path / "out", source)

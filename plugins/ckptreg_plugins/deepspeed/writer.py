@@ -65,7 +65,9 @@ class ZeroWriter(kit.Writer):
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
         zero = _settings(checkpoint, target.options)
         if zero.stage < 3 and checkpoint.rank_state:
-            message = f"ZeRO {zero.stage} keeps only rank 0's own state, such as its random state."
+            message = (
+                f"ZeRO {zero.stage} cannot hold the state of each rank: only rank 0's is kept."
+            )
             checkpoint = evolve(
                 checkpoint,
                 extra=kit.with_rank_state(checkpoint.extra, checkpoint, 0),

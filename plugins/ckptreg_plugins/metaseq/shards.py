@@ -132,12 +132,21 @@ def _require_distinct(rows: Rows) -> None:
         for file in row if len(rows) > 1 or len(row) > 1 else ():
             # Slices of two parts are rightly equal where they hold only replicated weights.
             kin = ("part", part) if file.rank is None else ("rank", file.rank)
-            sample = _sample(max(file.saved.model.values(), key=lambda tensor: tensor.numel))
+            sample = _own_sample(file)
             twin = seen.setdefault((kin, sample), file)
             if twin is not file and len(set(sample)) > 8 and _look_alike(twin, file):
                 raise kit.DamagedError(
                     f"{file} holds the same weights as {twin.location.name}. One is a copy."
                 )
+
+
+def _own_sample(file: ShardFile) -> bytes:
+    """From its largest slice. A buffer is rightly the same in every file."""
+    model, recorded = file.saved.model, file.metadata or {}
+    with kit.parsing(file, "shard metadata"):
+        buffers = [model[name] for name in recorded.get("buffer_names", ()) if name in model]
+    slices = [tensor for tensor in model.values() if tensor not in buffers]
+    return _sample(max(slices, key=lambda tensor: tensor.numel)) if slices else b""
 
 
 def _look_alike(a: ShardFile, b: ShardFile) -> bool:
