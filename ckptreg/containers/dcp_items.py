@@ -9,6 +9,7 @@ from ckptreg import limits
 from ckptreg.containers import torch_pickle
 from ckptreg.containers.compressed import decompressed
 from ckptreg.containers.faults import parsing, refuse_impostor
+from ckptreg.containers.lookalikes import Lookalike
 from ckptreg.containers.safetensors import is_safetensors, load_safetensors
 from ckptreg.containers.torch_save import load_torch_save
 from ckptreg.containers.zip import MAGIC
@@ -18,6 +19,9 @@ from ckptreg.state.source import Memory, Source
 from ckptreg.state.tensor import Deferred, Tensor
 
 _SMALL_ITEM = 32 << 10  # fetched with one read, header and all
+_KINDS_KEPT = 1024
+
+_lookalikes: dict[object, Lookalike | None] = {}
 
 
 @frozen(repr=False)
@@ -63,6 +67,17 @@ def _resolve(item: TensorItem) -> Tensor:
     source = _open(
         item.key, item.file, item.offset, item.length, item.zstd, limits.grown(item.nbytes)
     )
+    kind_of_item = item.dtype, item.shape, source.size
+    if (known := _lookalikes.get(kind_of_item)) and (tensor := known.open(source)):
+        return tensor
+    tensor = _parse(item, source)
+    if len(_lookalikes) >= _KINDS_KEPT:
+        _lookalikes.clear()
+    _lookalikes[kind_of_item] = Lookalike.of(source, tensor)
+    return tensor
+
+
+def _parse(item: TensorItem, source: Source) -> Tensor:
     name, is_zip = source.name, source.read(0, min(source.size, len(MAGIC))) == MAGIC
     shared = None if is_zip else _safetensors_at(item.file, item.offset)
     saved = load_torch_save(source) if shared is None else shared.get(item.key)
