@@ -1,5 +1,7 @@
 """`--like`: bringing a source and a template to the same names, so that one can fill the other."""
 
+from itertools import pairwise
+
 from attrs import evolve
 
 from ckptreg.api.conventions import recognise, with_convention
@@ -85,6 +87,8 @@ def _named_alike(
         names = _names_by_order(template, ours)
         alike = ours and ours.is_positional and _sizes(ours) == _sizes(theirs)
         if names is None and ours and alike and not (ours.masters or theirs.masters):
+            shared = [k for k in template.model if k in source.model and k not in template.aliases]
+            _require_order(source, shared)
             findings.add("info", "Optimizer state is paired {}.", "by position")
             return source, template
         if names is None and not (ours or theirs.masters):
@@ -103,9 +107,33 @@ def _named_alike(
                 f"The source's optimizer has only positions, in groups of {_sizes(ours)}, and the "
                 f"template's groups are of {_sizes(theirs)}. Give -r param_names=FILE."
             )
+        _require_order(source, _expected_order(template, theirs))
         source = evolve(source, optimizer=ours.named(list(map(str, theirs.keys)), source.model))
         findings.add("info", "The source's optimizer is taken to be in {}.", "the template's order")
     return source, template
+
+
+def _expected_order(template: Checkpoint, optimizer: Optimizer) -> list[str]:
+    """One group is `model.parameters()`. Several may be in any order, which one model repeats."""
+    names = list(map(str, optimizer.keys))
+    if sum(map(bool, _sizes(optimizer))) == 1:
+        return names
+    trained = set(names)
+    return [name for name in template.model if name in trained]
+
+
+def _require_order(source: Checkpoint, order: list[str]) -> None:
+    """Positions mean the same on both sides only if the source's model is in the same order."""
+    places: dict[str, int] = {}
+    for place, name in enumerate(source.model):
+        places[name] = places.setdefault(source.aliases.get(name, name), place)
+    for first, second in pairwise(name for name in order if name in places):
+        if places[first] > places[second]:
+            raise OptionError(
+                f"The source's optimizer has only positions, and its model has {second} before "
+                f"{first}, unlike the template. Give -r param_names=FILE: a JSON list, or the "
+                "one of the two checkpoints whose order holds."
+            )
 
 
 def _names_by_order(template: Checkpoint, other: Optimizer | None) -> list[str] | None:

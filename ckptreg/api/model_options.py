@@ -11,6 +11,8 @@ from attrs import evolve, fields_dict, frozen
 
 from ckptreg.api.conventions import recognise, with_any_convention, with_convention
 from ckptreg.api.like import like_template
+from ckptreg.api.name_checks import with_names_checked
+from ckptreg.architecture.base import HF
 from ckptreg.architecture.config import CONFIG_FILE, hf_config
 from ckptreg.contract import Writer
 from ckptreg.errors import NotFoundError, OptionError, nearest, some
@@ -83,6 +85,8 @@ def with_model_options(
     checkpoint = evolve(checkpoint, optimizer=None) if spared else checkpoint
     if asked.names is None and writer.abilities.conventions:
         checkpoint = with_any_convention(checkpoint, writer.abilities.conventions)
+        if HF in writer.abilities.conventions:
+            checkpoint = with_names_checked(checkpoint, asked.assets)
     elif asked.names not in (None, KEEP):
         checkpoint = with_convention(checkpoint, str(asked.names))
     checkpoint = evolve(checkpoint, optimizer=spared) if spared else checkpoint

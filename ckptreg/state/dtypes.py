@@ -50,6 +50,7 @@ DTYPES = {
     for name, itemsize in itemsizes.items()
 }
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_SHORT_NAMES |= {"half": "float16", "double": "float64"}  # as torch has them
 
 
 def as_dtype(dtype: object) -> DType:

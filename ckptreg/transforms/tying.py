@@ -14,10 +14,18 @@ from ckptreg.transforms.selection import without_keys
 
 
 def tie(one: str, other: str) -> Transform:
-    """Make two model tensors one. The conversion is refused unless they hold the same bits."""
+    """Make two model tensors one. The conversion is refused unless they hold the same bits.
+
+    If the model lacks `one`, as a file does that stores a tied weight once, it is added.
+    """
 
     def transform(checkpoint: Checkpoint) -> Checkpoint:
-        for name in (one, other):
+        if one not in checkpoint.model and other in checkpoint.model:
+            model = {**checkpoint.model, one: checkpoint.model[other]}
+            aliases = {**checkpoint.aliases, one: checkpoint.aliases.get(other, other)}
+            message = f"The model lacked {one}, which is added as another name of {other}."
+            return noted(evolve(checkpoint, model=model, aliases=aliases), message)
+        for name in (other, one):
             if name not in checkpoint.model:
                 hint = nearest(name, checkpoint.model)
                 raise OptionError(f"--tie names {name!r}, which the model lacks. {hint}")

@@ -263,3 +263,37 @@ def test_a_recorded_row_order_holds_for_safetensors_beside_a_config(tmp_path):
     ckptreg.write(tmp_path / "hf", tmp_path / "st", "safetensors", names="meta-unpermuted")
     ckptreg.write(tmp_path / "st", tmp_path / "back", "hf")
     assert_same_tree(load_safetensors(tmp_path / "back"), load_safetensors(tmp_path / "hf"))
+
+
+LLAMA_NAMES = {
+    EMBEDDING: arange(4, 2),
+    "model.layers.0.input_layernorm.weight": arange(2),
+    HEAD: -arange(4, 2),
+}
+
+
+@pytest.mark.parametrize("wrapper", ["model", "task.llm"])
+def test_a_known_model_under_a_wrapper_is_refused_with_the_rename(wrapper, tmp_path):
+    assets = with_config(tmp_path / "assets", model_type="llama")
+    wrapped = {f"{wrapper}.{name}": weight for name, weight in LLAMA_NAMES.items()}
+    with pytest.raises(OptionError, match=f"Add --rename {wrapper}=,"):
+        export(wrapped, tmp_path, assets=assets)
+    export(wrapped, tmp_path, assets=assets, transforms=[ckptreg.transforms.rename({wrapper: ""})])
+    assert_same_tree(load_safetensors(tmp_path / "out"), LLAMA_NAMES)
+
+
+def test_another_models_config_is_a_warning(tmp_path):
+    assets = with_config(tmp_path / "assets", model_type="opt", tie_word_embeddings=False)
+    (warning,) = export(LLAMA_NAMES, tmp_path, assets=assets).warnings
+    assert "config.json is for opt" in warning
+
+
+def test_the_weights_beside_the_assets_show_the_wrapper_of_any_model(tmp_path):
+    assets = with_config(tmp_path / "assets")
+    weights = {"encoder.mix": arange(2), "out.bias": arange(3)}
+    save_file(weights, assets / "model.safetensors")
+    assert not export(weights, tmp_path, assets=assets, dry_run=True).warnings
+    (warning,) = export(
+        {f"net.{k}": v for k, v in weights.items()}, tmp_path, assets=assets
+    ).warnings
+    assert "--rename net=" in warning

@@ -258,3 +258,42 @@ def test_a_bf16_deepspeed_run_goes_on_in_fp16(tmp_path):
         master = truth[f"optim/{name}/master"]
         assert_same_tree(out.optimizer.masters[name].read(), master)
         assert_same_tree(out.model[name].read(), master.half())
+
+
+def projections(order, named=False, groups=1):
+    """Weights of one shape, each with a moment that tells whose it is."""
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in order})
+    parameters = list(model.named_parameters() if named else model.parameters())
+    parts = [parameters] if groups == 1 else [parameters[:2], parameters[2:]]
+    optimizer = torch.optim.SGD([{"params": part} for part in parts], momentum=0.9)
+    for name in order:
+        model[name].weight.grad = torch.full((2, 2), float(ord(name)))
+    optimizer.step()
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("named", [False, True])
+def test_positions_are_not_paired_across_models_in_another_order(named, groups, tmp_path):
+    template = of(projections("qkv", named, groups))
+    with pytest.raises(ckptreg.CkptregError, match=r"k\.weight before q\.weight.*-r param_names"):
+        ckptreg.write(
+            of(projections("kvq", groups=groups)), tmp_path / "out", "fsdp-full", like=template
+        )
+
+
+def test_names_carry_moments_into_a_model_in_another_order(tmp_path):
+    source, template = tmp_path / "source.pt", tmp_path / "template.pt"
+    torch.save(projections("kvq"), source)
+    torch.save(projections("qkv"), template)
+    ckptreg.convert(source, tmp_path / "out.pt", src_options={"param_names": source}, like=template)
+    state = load_full(tmp_path / "out.pt")["optimizer"]["state"]
+    assert [chr(int(state[at]["momentum_buffer"][0, 0])) for at in range(3)] == list("qkv")
+
+
+def test_a_declared_tie_fills_a_name_that_the_source_stores_once(tmp_path):
+    template = of({"decoder.weight": torch.zeros(3, 2), "words.weight": torch.zeros(3, 2)})
+    changes = [transforms.tie("decoder.weight", "words.weight")]
+    source = of({"words.weight": arange(3, 2)})
+    ckptreg.convert(source, tmp_path / "out", None, "dcp", transforms=changes, like=template)
+    assert_same_tree(load_dcp(tmp_path / "out"), dict.fromkeys(template.model, arange(3, 2)))
