@@ -56,8 +56,10 @@ def _from_skeleton(contents: DcpContents, name: str) -> dict[Any, Any] | None:
 
 def _from_paths(contents: DcpContents) -> dict[Any, Any]:
     tree: dict[Any, Any] = {}
-    for key, value in contents.entries.items():
-        *parents, last = (contents.paths or {}).get(key, (key,))
+    paths = contents.paths or {}
+    # The entries are listed by the rank that wrote them. Only the paths have the job's order.
+    for key in filter(contents.entries.__contains__, {**paths, **contents.entries}):
+        *parents, last = paths.get(key, (key,))
         node: Any = tree
         for step, following in zip(parents, [*parents, last][1:], strict=True):
             if not _entry(node, step):
@@ -65,7 +67,7 @@ def _from_paths(contents: DcpContents) -> dict[Any, Any]:
             node = node[step]
         if _entry(node, last) != {}:
             raise ValueError(f"{key} is saved where something else is")
-        node[last] = value
+        node[last] = contents.entries[key]
     for _, node in trees.walk(tree):
         _restore_positions(node)
     return tree
