@@ -70,10 +70,10 @@ class Layout:
     @staticmethod
     def parse(layout: "Layout | Mapping[str, int] | str") -> "Layout":
         """A layout from `"dp=8,tp=2"` or `{"dp": 8, "tp": 2}`."""
-        if not isinstance(layout, str):
+        if isinstance(layout, Layout | Mapping):
             return layout if isinstance(layout, Layout) else Layout(dict(layout))
         axes: dict[str, int] = {}
-        for part in layout.split(","):
+        for part in str(layout).split(","):
             match = re.fullmatch(r"\s*([A-Za-z_][\w.]*)\s*=\s*(\d{1,18})\s*", part)
             if not match or match[1] in axes:
                 raise OptionError(
@@ -131,8 +131,9 @@ class Layout:
 
     def require_rules(self, names: Iterable[str]) -> None:
         for axis, missing in self.uncovered(names).items():
+            hint = "" if axis in ("tp", "ep") else " FSDP's axis is dp, and DDP's is replicate."
             raise OptionError(
-                f"No rule says how {axis!r} splits {some(missing)}. Give one with --rules."
+                f"No rule says how {axis!r} splits {some(missing)}. Give one with --rules.{hint}"
             )
 
     def has_own_rule(self, name: str) -> bool:

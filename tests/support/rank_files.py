@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.metadata import ShardMetadata
@@ -22,8 +23,9 @@ def save_all(folder):
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
 
     def save(case, tree, name="rank{}.pt"):
-        (folder / case).mkdir(exist_ok=True)
-        torch.save(tree, folder / case / name.format(rank))
+        file = folder / case / name.format(rank)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(tree, file)
 
     def spread(tensor, mesh=line, *placements):
         return distribute_tensor(tensor, mesh, placements or [Shard(0)], src_data_rank=None)
@@ -82,4 +84,9 @@ def save_all(folder):
     save("accelerate", {"w": weight.detach()}, "pytorch_model_fsdp_rank{}.bin")
     save("accelerate", optimizer.state_dict(), "optimizer_0_rank{}.bin")
     save("accelerate", {"seed": rank}, "random_states_{}.pkl")
+    save("folders", {"w": weight.detach()}, "rank_{}/model.pt")
+    save("folders", optimizer.state_dict(), "rank_{}/optimizer.pt")
+    layers = {f"{name}.weight": spread(arange(4, 2)) for name in "zyx"}
+    state = {"bias": arange(9), **layers, "b": arange(1), "a": arange(5)}
+    dcp.save({"model": state}, checkpoint_id=folder / "dcp")
     save("nested", {"model": {"w": weight.detach()}, "opt": optimizer.state_dict(), "seed": rank})

@@ -18,6 +18,7 @@ _NUMBERED = (
     rf"{_OTHER_FORMATS}{_WORD}(?P<rank>\d{{1,9}})(?!\d).*",
     rf"{_OTHER_FORMATS}(?!{_WORD}\d)(?:.*?\D)??(?P<rank>\d{{1,9}}){_END}",
 )
+_RANK_FOLDER = r"(?!mp_rank).*rank[-_.]?(?P<rank>\d{1,9})"  # `mp_rank_00` is Megatron's
 _ROLES = r"model|weights|optim(izer)?|extra|states?|(lr_)?scheduler|rng|random|ema|rank|\.\w+$"
 _CLASSES = (b"DTensor", b"ShardedTensor", b"ShardTensor")
 _GLANCE = 1 << 20  # the pickle comes first in a file, and names its classes early
@@ -33,7 +34,19 @@ def candidates(location: Location, pattern: str | None = None) -> list[RankFiles
         before, after = map(re.escape, pattern.split("{rank}"))
         patterns = [rf"{before}(?P<rank>\d{{1,9}}){after}".replace(r"\*", ".*?")]
     found = [files for each in patterns for files in kit.find_rank_files(folder, each)]
-    return [files for files in found if not files.first.is_dir()]
+    loose = [files for files in found if not files.first.is_dir()]
+    return loose or (_in_rank_folders(folder) if folder is location and not pattern else [])
+
+
+def _in_rank_folders(folder: Location) -> list[RankFiles]:
+    """The sets of files of one name, each in a rank's own folder, as `rank_0/state.pt` is."""
+    found = []
+    for homes in kit.find_rank_files(folder, _RANK_FOLDER):
+        for name in (file.name for file in homes.first.children(f"{_OTHER_FORMATS}.*")):
+            held = {rank: home / name for rank, home in homes.files.items()}
+            if files := {rank: file for rank, file in held.items() if file.is_file()}:
+                found.append(RankFiles(homes.prefix, f"/{name}", files, homes.digits))
+    return found
 
 
 def is_chosen(files: RankFiles, location: Location) -> bool:

@@ -144,7 +144,7 @@ def _refuse_copies(files: RankFiles, held: dict[int, _File]) -> None:
     by_name = re.search("model|optim", str(files), re.I)
     seen: dict[int | str, Location] = {}
     for file in held.values():
-        named = file.saved_as in stems and (by_name or file.world_size)
+        named = len(stems) > 1 and file.saved_as in stems and (by_name or file.world_size)
         claim = file.saved_as if file.rank is None and named else file.rank
         if claim is not None and seen.setdefault(claim, file.location) is not file.location:
             raise kit.DamagedError(
@@ -155,4 +155,5 @@ def _refuse_copies(files: RankFiles, held: dict[int, _File]) -> None:
 
 def stem_of(name: str) -> str:
     """What torch.save records of a file's name."""
+    name = name.rpartition("/")[2]
     return name.rpartition(".")[0] or name

@@ -208,3 +208,31 @@ def test_two_cuts_of_one_dim_by_torch_24_need_their_order(copy):
     assert torch.equal(ckptreg.read(folder, shard_order="fsdp").model["w"].read(), arange(8, 2))
     rows = ckptreg.read(folder, shard_order="mesh").model["w"].read()[:, 0] // 2
     assert rows.tolist() == [0, 1, 4, 5, 2, 3, 6, 7]
+
+
+def test_a_folder_for_each_rank_is_read_and_written(saved, tmp_path):
+    flat = ckptreg.read(saved / "accelerate")
+    out = tmp_path / "out"
+    ckptreg.convert(saved / "folders", out)
+    ckptreg.convert(saved / "folders", out, layout="dp=2", overwrite=True)
+    names = {str(file.relative_to(out)) for file in out.rglob("*.pt")}
+    assert names == {f"rank_{r}/{part}.pt" for r in range(2) for part in ("model", "optimizer")}
+    for folder in (saved / "folders", out):
+        found = ckptreg.read(folder)
+        assert torch.equal(found.model["w"].read(), flat.model["w"].read())
+        moments = [each.optimizer.state[0]["exp_avg"].read() for each in (found, flat)]
+        assert torch.equal(*moments)
+
+
+@pytest.mark.parametrize("rank", [0, 1, 3])
+def test_a_missing_ranks_folder_is_refused(copy, rank):
+    folder = copy("folders")
+    shutil.rmtree(folder / f"rank_{rank}")
+    with pytest.raises(ckptreg.CkptregError, match=f"lacks rank_{rank}/model.pt"):
+        ckptreg.read(folder)
+
+
+def test_dcp_of_many_ranks_keeps_the_jobs_order(saved):
+    """Flat parameters and positional optimizers are made from it."""
+    order = ["bias", "z.weight", "y.weight", "x.weight", "b", "a"]
+    assert list(ckptreg.read(saved / "dcp").model) == order
