@@ -38,7 +38,7 @@ def with_optimizer(draw: st.DrawFn, source: Snapshot, form: Slots, dtypes: list[
         {"lr": 0.1 / (home + 1), **draw(st.fixed_dictionaries({}, optional=_SETTINGS))}
         | {"params": draw(st.permutations(members))}
         for home in (0, 1)
-        if (members := [name for name in able if homes[name] == home]) or draw(st.booleans())
+        if (members := [name for name in able if homes[name] == home]) != [] or draw(st.booleans())
     ]
     if not any(group["params"] for group in groups):
         return source

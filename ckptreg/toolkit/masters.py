@@ -106,7 +106,7 @@ def _rounded(values: Tensor, dtype: str) -> bytes:
         with np.errstate(all="ignore"):
             halves = bits.view("<f4").astype("<f2").view("<u2")
     keep_nans(bits, "float32", halves, dtype)
-    return halves.tobytes()
+    return bytes(halves.data)
 
 
 def _with_one_nan(data: bytes, dtype: str) -> bytes:
