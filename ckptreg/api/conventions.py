@@ -179,7 +179,7 @@ def _disagreements(checkpoint: Checkpoint, family: Architecture) -> list[Note]:
     differing = {
         key: f"{key} is {given[key]} in config.json and {value} in the checkpoint's own settings"
         for key, value in own.items()
-        if isinstance(value, int | float) and given.get(key, value) != value
+        if isinstance(value, int | float) and key in given and given[key] != value
         if key not in checkpoint.config
     }
     if heads := differing.get("num_attention_heads"):

@@ -34,6 +34,8 @@ class Site:
     seed: bytes
     wrap: Callable[[bytes], bytes] = bytes
     options: dict = field(default_factory=dict)
+    to: str = "fsdp-full"
+    """A config is interpreted only for a format that names the weights differently."""
 
     def attempt(self, data):
         """Read and convert with `data` in place. True if that works, and False if it is refused."""
@@ -43,7 +45,7 @@ class Site:
         try:
             checkpoint = ckptreg.read(self.checkpoint, **self.options)
             if sum(tensor.nbytes for _, tensor in checkpoint.tensors()) < _SMALL:
-                ckptreg.write(checkpoint, out / "full.pt", "fsdp-full", fsync=False, jobs=1)
+                ckptreg.write(checkpoint, f"{out}/", self.to, fsync=False, jobs=1)
         except PluginError:  # every plugin here is ours, and this gives no cause
             raise
         except ckptreg.CkptregError as error:
@@ -62,9 +64,9 @@ def _copy(case, scratch):
     return scratch / case
 
 
-def _whole(checkpoint, pattern, **options):
+def _whole(checkpoint, pattern, to="fsdp-full", **options):
     file = min(checkpoint.rglob(pattern))
-    return Site(checkpoint, file, file.read_bytes(), options=options)
+    return Site(checkpoint, file, file.read_bytes(), options=options, to=to)
 
 
 def _rezipped(data, pickled=None, method=zipfile.ZIP_STORED):
@@ -194,9 +196,9 @@ def texts(scratch):
         typed(llama.name, "rules", _RULES),
         typed(flat, "schema", fact(flat, "layout", "flat_params")),
         typed(positional, "param_names", fact(positional, "scalars", "optim_index_to_name")),
-        _whole(llama, "params.json"),
-        _whole(cut, "ckptreg.json"),
-        _whole(hf, "config.json"),
+        _whole(llama, "params.json", "hf"),
+        _whole(cut, "ckptreg.json", "dcp"),
+        _whole(hf, "config.json", "fairscale", fmt="hf"),
         _whole(hf, "*.index.json"),
         _whole(_copy("ranks-dtensor-fsdp2", scratch), "fsdp_config.json"),
     ]

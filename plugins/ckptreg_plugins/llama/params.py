@@ -36,11 +36,15 @@ def saved(checkpoint: Checkpoint) -> Mapping[str, Any]:
     """The content of `params.json`. Empty if there is none, or it is not a model's."""
     params = kit.side_json(checkpoint, NAME)
     params = params["model"] if isinstance(params.get("model"), dict) else params
-    return {k: v for k, v in params.items() if v is not None} if "n_heads" in params else {}
+    params = {key: value for key, value in params.items() if value is not None}
+    return params if "n_heads" in params else {}
 
 
 def read(checkpoint: Checkpoint) -> dict[str, Any]:
     params = saved(checkpoint)
+    for key in [key for key in (*_SETTINGS, "rope_theta", "head_dim") if key in params]:
+        if type(value := params[key]) not in (int, float) or not 0 <= value < math.inf:
+            raise kit.DamagedError(f"In {NAME}, {key} must be a number, not {value!r:.80}.")
     settings = {ours: params[k] for k, ours in (_SETTINGS | _OPTIONAL).items() if k in params}
     if params:
         with kit.parsing(NAME, "Llama settings"):
