@@ -15,6 +15,8 @@ _BOOLEANS = {
     **dict.fromkeys(["true", "yes", "on", "1"], True),
     **dict.fromkeys(["false", "no", "off", "0"], False),
 }
+_WORDS = tuple[str, ...]
+_VALUES = {bool: "true|false", int: "INTEGER", float: "NUMBER", str: "TEXT", _WORDS: "A,B"}
 
 
 @attrs.frozen
@@ -25,8 +27,9 @@ class NoOptions:
 def option(default: Any, help: str, parse: Callable[[Any], Any] | None = None) -> Any:
     """Declare a field of an `Options` class.
 
-    Text is converted to the field's type if that is `str`, `int`, `float`, `bool` or a `Literal`,
-    or one of those or `None`. For any other type, `parse` converts what the user gave.
+    Text is converted to the field's type if that is `str`, `int`, `float`, `bool`, a `Literal` or
+    `tuple[str, ...]` (words with commas between), with or without `None`. For any other type,
+    `parse` converts what the user gave.
     """
     return attrs.field(default=default, metadata={"help": help, "parse": parse})
 
@@ -73,7 +76,7 @@ def _required(hint: Any) -> Any:
 def _values(hint: Any) -> str:
     if typing.get_origin(hint) is Literal:
         return "|".join(map(str, typing.get_args(hint)))
-    return {bool: "true|false", int: "INTEGER", float: "NUMBER", str: "TEXT"}.get(hint, "VALUE")
+    return _VALUES.get(hint, "VALUE")
 
 
 def _convert(value: Any, hint: Any, label: str) -> Any:
@@ -83,11 +86,14 @@ def _convert(value: Any, hint: Any, label: str) -> Any:
         if str(value) not in choices:
             raise OptionError(f"{label} cannot be {value!r}. {nearest(str(value), choices)}")
         return choices[str(value)]
-    if hint not in (bool, int, float, str) or type(value) is hint:
+    if hint not in _VALUES or type(value) is hint:
         return value
     try:
+        if hint == _WORDS:
+            words = value.split(",") if isinstance(value, str) else value
+            return tuple(filter(None, map(str.strip, words)))
         if hint is not str:
             return _BOOLEANS[str(value).lower()] if hint is bool else hint(str(value))
-    except (KeyError, ValueError):
+    except (KeyError, TypeError, ValueError):
         pass
     raise OptionError(f"{label} takes {_values(hint)}, not {value!r}.")

@@ -29,6 +29,6 @@ class WriteOptions:
     schema: Mapping[str, kit.FlatUnit] | None = kit.option(
         None, "The job's flat parameters, with the shapes of one model part.", kit.load_schema
     )
-    buffers: str | None = kit.option(
-        None, "Globs, with commas between, for the tensors that are buffers and stay whole."
+    buffers: tuple[str, ...] | None = kit.option(
+        None, "Globs for the tensors that are buffers and stay whole."
     )

@@ -78,11 +78,13 @@ def _source_homes(stored: Sequence[str], details: Details | None) -> dict[str, s
     return homes if all(name in homes or name in details.local_shapes for name in stored) else {}
 
 
-def _buffers(checkpoint: Checkpoint, stored: Sequence[str], globs: str | None) -> set[str]:
+def _buffers(
+    checkpoint: Checkpoint, stored: Sequence[str], globs: Sequence[str] | None
+) -> set[str]:
     """A state dict does not tell buffers from parameters, but an optimizer lists the trained."""
     optimizer, aliases = checkpoint.optimizer, checkpoint.aliases
     trained = {aliases.get(str(key), key) for key in optimizer.keys} if optimizer else set()
-    patterns = _USUAL_BUFFERS if globs is None else globs.split(",")
+    patterns = _USUAL_BUFFERS if globs is None else globs
     return {
         name
         for name in stored

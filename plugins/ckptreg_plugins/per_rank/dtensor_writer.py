@@ -25,8 +25,8 @@ class WriteOptions(writer.WriteOptions):
     form: Literal["native", "portable"] | None = kit.option(
         None, "torch 2.13's own pickle, or one for 2.6 and later. By default what suits the source."
     )
-    mesh_dim_names: Sequence[str] | None = kit.option(
-        None, "The job's, as in ddp,fsdp; empty for none. By default the source's.", writer.listed
+    mesh_dim_names: tuple[str, ...] | None = kit.option(
+        None, "The job's, as in ddp,fsdp; empty for none. By default the source's."
     )
 
 

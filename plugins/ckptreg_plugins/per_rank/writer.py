@@ -4,7 +4,6 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 from attrs import evolve, frozen
 
@@ -21,13 +20,6 @@ _HUGGING_FACE_FILES = re.compile(
 )
 
 
-def listed(given: Any) -> tuple[str, ...]:
-    words = given.split(",") if isinstance(given, str) else given
-    if not isinstance(words, list | tuple) or not all(isinstance(word, str) for word in words):
-        raise kit.OptionError(f"Expected names with commas between them, not {given!r}.")
-    return tuple(word.strip() for word in words if word.strip())
-
-
 @frozen(kw_only=True)
 class WriteOptions(kit.TreeWriteOptions):
     files: tuple[naming.Part, ...] | None = kit.option(
@@ -36,8 +28,8 @@ class WriteOptions(kit.TreeWriteOptions):
         naming.parse_names,
     )
     device_type: str | None = kit.option(None, "The job's, such as cuda. By default the source's.")
-    buffers: Sequence[str] | None = kit.option(
-        None, "Globs for the tensors that stay plain. By default they are recognised.", listed
+    buffers: tuple[str, ...] | None = kit.option(
+        None, "Globs for the tensors that stay plain. By default they are recognised."
     )
     param_order: Sequence[str] | None = kit.option(
         None,
