@@ -4,13 +4,19 @@ FUZZ_SECONDS ?= 600
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test deep fuzz lint
+.PHONY: demo test bench deep fuzz lint
 
 demo: $(READY)
 	$(BIN)/python docs/examples/resume_on_other_ranks.py
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# An installed ckptreg has its bytecode, as the peers do.
+bench: $(READY)
+	$(BIN)/python -m compileall -q ckptreg plugins
+	$(BIN)/python -m tests.benchmarks $(BENCH)
+	$(BIN)/python -m tests.benchmarks.planning
 
 deep: $(READY)
 	HYPOTHESIS_PROFILE=deep $(BIN)/pytest -n 2 tests/testing tests/state

@@ -1,0 +1,102 @@
+"""Running a job as whole processes, in turn with `cp -r` and its peer, and checking its output."""
+
+import functools
+import os
+import shutil
+import statistics
+import sys
+from collections import defaultdict
+
+import torch
+
+import ckptreg
+from tests.benchmarks import models
+from tests.support.measure import CKPTREG, measure
+
+
+class Bench:
+    def __init__(self, folder, repeats):
+        self.folder, self.repeats, self.out = folder, repeats, folder / "out"
+
+    def source(self, make):
+        """The input that `make` writes, in the page cache."""
+        path = self.folder / make.__name__
+        if not path.exists():
+            self.clear()
+            make(self.out)
+            self.out.rename(path)
+        measure("sh", "-c", 'find "$0" -type f -exec cat {} +', path)
+        return path
+
+    def clear(self):
+        """Remove the last output, and let the disk come to rest."""
+        if self.out.is_dir():
+            shutil.rmtree(self.out)
+        self.out.unlink(missing_ok=True)
+        os.sync()
+
+    def interleaved(self, commands, check=lambda name: None):
+        """For each command, its seconds in each round and its greatest peak RSS."""
+        costs = defaultdict(list)
+        for _ in range(self.repeats):
+            for name, command in commands.items():
+                self.clear()
+                costs[name].append(measure(*command))
+                check(name)
+        self.clear()
+        return {
+            name: {"seconds": [c.seconds for c in each], "rss": max(c.peak_rss for c in each)}
+            for name, each in costs.items()
+        }
+
+    def run(self, job):
+        source = self.source(job.source)
+        convert = [*CKPTREG, "convert", source, self.out, *job.flags.split()]
+        commands = {
+            "cp": ["cp", "-r", source, self.out],
+            "ours": [*convert, "--no-fsync"],
+            "cp+sync": ["sh", "-c", 'cp -r "$0" "$1" && sync', source, self.out],
+            "ours+sync": convert,
+        }
+        if job.peer:
+            commands["peer"] = [
+                sys.executable,
+                "-m",
+                "tests.benchmarks.peers",
+                job.peer,
+                source,
+                self.out,
+            ]
+
+        def check(name):
+            if name.startswith("ours"):
+                require_values(self.out, job.model, job.with_adam)
+
+        return self.interleaved(commands, check)
+
+
+def ratio(result, above, below):
+    """The median, over the rounds, of one command's time over another's."""
+    pairs = zip(result[above]["seconds"], result[below]["seconds"], strict=True)
+    return statistics.median(a / b for a, b in pairs)
+
+
+def seconds(result, name):
+    return statistics.median(result[name]["seconds"])
+
+
+def require_values(path, model, with_adam=False):
+    """Every tensor of the output must have the bytes that the model was made with."""
+    checkpoint = ckptreg.read(path)
+    for name, (shape, _) in model().items():
+        found = {"": checkpoint.model[name]}
+        if with_adam:
+            found |= {slot: checkpoint.optimizer.state[name][slot] for slot in models.ADAM_SLOTS}
+        for slot, tensor in found.items():
+            expected = _checksum(slot + name, shape, getattr(torch, tensor.dtype.name))
+            assert (tensor.shape, models.checksum(tensor.read())) == (shape, expected), slot + name
+
+
+@functools.cache
+def _checksum(name, shape, dtype):
+    return models.checksum(models.values(name, shape, dtype))
