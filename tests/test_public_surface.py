@@ -1,0 +1,69 @@
+"""The names, arguments and flags that users may rely on. Lines may be added, and never changed.
+
+After adding something, `python -m tests.test_public_surface > tests/public_surface.txt`.
+"""
+
+import inspect
+from pathlib import Path
+
+import attrs
+
+import ckptreg
+from ckptreg.cli.main import app
+
+RESULTS = (ckptreg.Report, ckptreg.Checkpoint, ckptreg.Optimizer)
+METHODS = {
+    ckptreg.Checkpoint: ("from_state_dict", "to_state_dict", "tensors"),
+    ckptreg.Layout: ("parse", "from_fsdp_config"),
+    ckptreg.Report: ("to_dict",),
+    ckptreg.Tensor: (
+        *("read", "tobytes", "item", "narrow", "reshape"),
+        *("flatten", "permute", "take", "cast", "concat"),
+    ),
+}
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in found.parameters.values()]
+    return found.replace(parameters=bare, return_annotation=found.empty)
+
+
+def library():
+    for module in ckptreg, ckptreg.transforms:
+        for name in sorted(module.__all__):
+            item = getattr(module, name)
+            has_arguments = inspect.isfunction(item) or item is ckptreg.StorageReader
+            yield f"{module.__name__}.{name}{signature(item) if has_arguments else ''}"
+    for kind, names in METHODS.items():
+        yield from (f"{kind.__name__}.{name}{signature(getattr(kind, name))}" for name in names)
+    for kind in RESULTS:
+        yield from (f"{kind.__name__}.{field.name}" for field in attrs.fields(kind))
+    yield from (
+        f"convert(**run): {name}" for name in ckptreg.api.writing.RunOptions.__annotations__
+    )
+
+
+def command_line():
+    for command in sorted(name for name in app if not name.startswith("-")):
+        for argument in app[command].assemble_argument_collection(
+            default_parameter=app.default_parameter
+        ):
+            if not argument.children:
+                yield f"ckptreg {command} {' '.join(argument.names)}"
+    for name, found in ckptreg.formats().items():
+        for verb in "read", "write":
+            for option in found.to_dict()[f"{verb}_options"] or ():
+                yield f"{name} -{verb[0]} {option['name']}={option['values']}"
+
+
+def surface():
+    return [*library(), *command_line()]
+
+
+def test_the_surface_is_the_pinned_one():
+    assert surface() == (Path(__file__).parent / "public_surface.txt").read_text().splitlines()
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))
