@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
 from attrs import evolve
@@ -86,6 +87,12 @@ def pack(
     path = envelope.model_path
     if path is None and (tree or checkpoint.optimizer or checkpoint.rank_state):
         path = default_keys[:1]
+        for key in takewhile(lambda key: key != default_keys[0], MODEL_KEYS):
+            if model and isinstance(tree.get(key), dict) and any(trees.tensors(tree[key])):
+                raise OptionError(
+                    f"The extra state has {key!r}, which a reader would take for the model. "
+                    f"Leave it out with --exclude extra/{key}, or give a model_key."
+                )
     if path and (model or envelope.model_path):
         tree = trees.inserted(tree, path, model)
     elif model:

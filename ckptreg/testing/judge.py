@@ -46,6 +46,7 @@ def _with_masters(source: Snapshot) -> Snapshot:
     optim = {
         name: {"master": _widened(source.model[name]), **source.optim.get(name, {})}
         for name in trained
+        if source.model[name].data
     }
     groups = [
         {**group, "params": [name for name in group["params"] if name in optim]}

@@ -31,7 +31,8 @@ def fit(checkpoint: Checkpoint, options: SaveOptions) -> Checkpoint:
         for group in optimizer.param_groups:
             shared = _shared_scalars(optimizer, group, notes)
             steps += [kit.step_count(shared["step"])] if "step" in shared else []
-            state |= {name: slots | shared for name, slots in _alike(optimizer, group).items()}
+            alike = _alike(optimizer, group, notes)
+            state |= {name: slots | shared for name, slots in alike.items()}
         groups = [
             {k: v for k, v in group.items() if k != "step" or not optimizers.is_fused(group)}
             for group in optimizer.param_groups
@@ -75,7 +76,9 @@ def _unfit(slot: str, reason: str) -> kit.UnsupportedError:
     )
 
 
-def _alike(optimizer: Optimizer, group: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def _alike(
+    optimizer: Optimizer, group: Mapping[str, Any], notes: list[Note]
+) -> dict[str, dict[str, Any]]:
     """The members' slots, widened to fp32 where they differ in dtype and so cannot be joined."""
     state = {name: dict(optimizer.state[name]) for name in group["params"]}
     for slot in optimizer.state[group["params"][0]]:
@@ -84,6 +87,10 @@ def _alike(optimizer: Optimizer, group: Mapping[str, Any]) -> dict[str, dict[str
         ):
             for name, slots in state.items():
                 slots[slot] = kit.master_of(slots[slot], f"The {slot} of {name}")
+            message = (
+                f"The {slot} of {kit.some(state, 3)} differs in dtype, and is widened to fp32."
+            )
+            notes.append(Note("warning", message))
     return state
 
 

@@ -9,8 +9,10 @@ from attrs import evolve
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Flat, Layout, Note, Optimizer, Tensor
 from ckptreg_plugins.metaseq import job, metadata, opt_order
-from ckptreg_plugins.metaseq.memory import Details
+from ckptreg_plugins.metaseq.memory import RECORD_KEY, Details
 from ckptreg_plugins.metaseq.wrapping import follows, stays_flat
+
+_OWN_KEYS = ("last_optimizer_state", "shard_metadata", RECORD_KEY)
 
 
 def fitted(checkpoint: Checkpoint, layout: Layout) -> Checkpoint:
@@ -21,7 +23,7 @@ def fitted(checkpoint: Checkpoint, layout: Layout) -> Checkpoint:
         raise kit.OptionError("One model part cannot be split again. Leave out -r part.")
     if checkpoint.optimizer:
         checkpoint = evolve(checkpoint, optimizer=_flattenable(checkpoint, checkpoint.optimizer))
-    checkpoint = _with_own_generators(checkpoint, layout)
+    checkpoint = _with_own_generators(_without_clashes(checkpoint), layout)
     if stays_flat(checkpoint):
         checkpoint = checkpoint if details else _with_fairscale_keys(checkpoint)
         return _noted(checkpoint, *_doubt_padding(checkpoint, layout))
@@ -41,6 +43,14 @@ def fitted(checkpoint: Checkpoint, layout: Layout) -> Checkpoint:
 
 def _noted(checkpoint: Checkpoint, *notes: Note) -> Checkpoint:
     return evolve(checkpoint, notes=(*checkpoint.notes, *notes))
+
+
+def _without_clashes(checkpoint: Checkpoint) -> Checkpoint:
+    if not (taken := [key for key in _OWN_KEYS if checkpoint.extra.get(key) is not None]):
+        return checkpoint
+    extra = {key: value for key, value in checkpoint.extra.items() if key not in taken}
+    message = f"The extra state's {kit.some(taken)}: metaseq's files have their own."
+    return _noted(evolve(checkpoint, extra=extra), Note("dropped", message))
 
 
 def _flattenable(checkpoint: Checkpoint, optimizer: Optimizer) -> Optimizer:
