@@ -67,3 +67,33 @@ def test_a_ranks_own_tensor_does_not_join_a_bare_model(tmp_path):
     source = Checkpoint({"w": Tensor.zeros("float32", (4,))}, rank_state=own)
     ckptreg.write(source, tmp_path / "out", "dtensor", layout="dp=2", files="rank{rank}.pt")
     assert_same(tmp_path / "out", source)
+
+
+def test_deepspeed_says_that_it_widens_a_groups_mixed_slots(tmp_path):
+    model = {name: Tensor.zeros(name, (2,)) for name in ("float32", "bfloat16")}
+    state = {name: {"exp_avg": tensor} for name, tensor in model.items()}
+    source = Checkpoint(model, Optimizer(state, [{"params": list(model)}]))
+    report = ckptreg.write(source, tmp_path / "out", "deepspeed")
+    assert "differs in dtype, and is widened to fp32" in " ".join(report.warnings)
+
+
+@pytest.mark.parametrize("fmt", ["dtensor", "sharded-tensor"])
+@pytest.mark.parametrize("files", ["verl", "accelerate"])
+@pytest.mark.parametrize("optimizer", [None, Optimizer({}, [{"params": ["w"]}])])
+def test_a_dict_in_the_model_stays_there(tmp_path, fmt, files, optimizer):
+    state = {"observer": {"range": Tensor.zeros("float32", (2,))}}
+    source = Checkpoint({"w": Tensor.zeros("float32", (4,))}, optimizer, module_state=state)
+    ckptreg.write(source, tmp_path / "out", fmt, layout="dp=2", files=files)
+    assert_same(tmp_path / "out", source)
+
+
+@pytest.mark.parametrize("fmt", ["dtensor", "sharded-tensor"])
+def test_whole_vectors_in_the_optimizer_are_not_joined_as_slices(tmp_path, fmt):
+    model = torch.nn.Linear(4, 4)
+    model(torch.ones(4)).sum().backward()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=1)
+    optimizer.step(lambda: 1.0)
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    source = Checkpoint.from_state_dict(state)
+    ckptreg.write(source, tmp_path / "out", fmt, layout="dp=2")
+    assert_same(tmp_path / "out", source)

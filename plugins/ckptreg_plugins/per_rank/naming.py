@@ -9,6 +9,7 @@ from attrs import evolve, frozen
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import RankFiles
 from ckptreg_plugins.per_rank.files import VERL, WORLD_SIZE
+from ckptreg_plugins.per_rank.shares import Share
 
 VERL_CONFIG, VERL_FOLDER = "fsdp_config.json", "huggingface"
 
@@ -96,7 +97,9 @@ def parts_of(sets: Sequence[RankFiles], saved: Sequence[Sequence[Any]]) -> list[
         if all(isinstance(each, dict) for each in trees):
             keys = tuple(dict.fromkeys(key for each in trees for key in each))
             nested = any(isinstance(value, dict) for value in tree.values())
-            if len(sets) == 1:
+            if nested and _is_state_dict(part, tree):
+                key = "model"
+            elif len(sets) == 1:
                 key, part = None, evolve(part, keys=keys)
             elif "param_groups" in tree or ("optim" in name and not nested):
                 key = key if "optimizer" in taken else "optimizer"
@@ -109,6 +112,12 @@ def parts_of(sets: Sequence[RankFiles], saved: Sequence[Sequence[Any]]) -> list[
         taken.update(part.keys if key is None else [key])
         parts.append(evolve(part, key=key))
     return parts
+
+
+def _is_state_dict(part: Part, tree: Mapping[Any, Any]) -> bool:
+    """Whether it is a trainer's model file, whatever dicts a module has put beside its tensors."""
+    known = part.pattern in (parts[0].pattern for parts in CONVENTIONS.values())
+    return known and any(isinstance(value, kit.Tensor | Share) for value in tree.values())
 
 
 def _holds_a_model(tree: Mapping[Any, Any]) -> bool:

@@ -69,6 +69,9 @@ class _Sharder(Sharder):
         return _ShardedTensor(self, tensor, place)
 
     def by_rule(self, tensor: Tensor, name: str, whole: bool) -> Sharded | Tensor:
+        if whole and tensor.ndim == 1 and tensor.numel and len(self.groups[0]) > 1:
+            # Plain on each rank, it would be taken for FSDP1's flat slices and joined.
+            return _ShardedTensor(self, tensor, [(Box.whole(tensor.shape), 0)])
         if whole or not tensor.ndim:
             return tensor
         cut, holders = self.layout.cut(name, tensor.shape), dict[Box, int]()
