@@ -28,6 +28,16 @@ def fitted(
 
     if checkpoint.optimizer and not can.optimizer:
         checkpoint = drop("the optimizer state", optimizer=None)
+    if (
+        checkpoint.optimizer
+        and checkpoint.optimizer.masters
+        and _leaves_masters(checkpoint, writer)
+    ):
+        message = (
+            "The fp32 master weights stay in the optimizer's state, as slots. "
+            "For a job with fp32 parameters, use --weights master."
+        )
+        notes.append(Note("info", message))
     if not keeps_layout:
         _require_slot_shapes(checkpoint, writer)
     if (checkpoint.extra or checkpoint.module_state) and not can.extra:
@@ -51,6 +61,12 @@ def fitted(
         notes.append(Note("info", message))
     earlier = (note for note in checkpoint.notes if note.unless_format != name)
     return evolve(checkpoint, notes=(*earlier, *notes))
+
+
+def _leaves_masters(checkpoint: Checkpoint, writer: Writer) -> bool:
+    """Whether the state goes to another format, whose trainers do not look for masters."""
+    origin = checkpoint.origin
+    return writer.abilities.slots != "masters" and not (origin and origin.format == writer.name)
 
 
 def _require_names(checkpoint: Checkpoint, writer: Writer, layout: Layout) -> None:

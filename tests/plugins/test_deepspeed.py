@@ -317,3 +317,9 @@ def test_what_cannot_be_held_is_refused(fmt, checkpoint, message, tmp_path):
     with pytest.raises(CkptregError, match=message):
         written(checkpoint, tmp_path, fmt)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("fmt", "said"), [("dcp", True), ("deepspeed-universal", False)])
+def test_a_target_that_ignores_masters_names_the_flag_that_takes_them(fmt, said, tmp_path):
+    report = ckptreg.convert(ZERO_2.entry, tmp_path / "out", dst_fmt=fmt)
+    assert ("--weights master" in messages(report, "info")) == said
