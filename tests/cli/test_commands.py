@@ -65,7 +65,7 @@ def test_a_name_that_suggests_another_format_needs_to(cli, tmp_path):
 def test_inspect(cli):
     summary = cli("inspect", DCP, "--shards", "--json").json
     assert (summary["format"], summary["layout"]) == ("dcp", {"dp": 3})
-    assert summary["optimizer"]["slots"] == ["exp_avg", "exp_avg_sq", "step"]
+    assert summary["optimizer"]["slots"] == ["step", "exp_avg", "exp_avg_sq"]
     assert (summary["optimizer"]["step"], summary["bytes_by_dtype"]["int64"]) == (3, 8)
     shards = summary["tensors"]["model/tok_embeddings.weight"]["shards"]
     assert [(shard["rank"], shard["offsets"][0]) for shard in shards] == [(0, 0), (1, 4), (2, 8)]
