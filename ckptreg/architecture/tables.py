@@ -5,6 +5,7 @@ Names are patterns. A placeholder such as `{layer}` stands for a number.
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 
 from attrs import field, frozen
 
@@ -92,17 +93,21 @@ class Patterns:
     """Finds the pattern that a name matches without trying each."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        self._by_outline: dict[str, list[tuple[str, re.Pattern[str]]]] = {}
+        self._by_outline: dict[str, list[str]] = {}
         for pattern in patterns:
-            regex = re.sub(r"\\{(\w+)\\}", r"(?P<\1>0|[1-9][0-9]{0,8})", re.escape(pattern))
-            similar = self._by_outline.setdefault(_NUMBER.sub("#", pattern), [])
-            similar.append((pattern, re.compile(regex)))
+            self._by_outline.setdefault(_NUMBER.sub("#", pattern), []).append(pattern)
 
     def find(self, name: str) -> tuple[str, Numbers] | None:
-        for pattern, regex in self._by_outline.get(_NUMBER.sub("#", name), ()):
-            if match := regex.fullmatch(name):
+        for pattern in self._by_outline.get(_NUMBER.sub("#", name), ()):
+            if match := _regex(pattern).fullmatch(name):
                 return pattern, {key: int(text) for key, text in match.groupdict().items()}
         return None
+
+
+@cache
+def _regex(pattern: str) -> re.Pattern[str]:
+    """Compiled on first use: all families' patterns together would slow every command."""
+    return re.compile(re.sub(r"\\{(\w+)\\}", r"(?P<\1>0|[1-9][0-9]{0,8})", re.escape(pattern)))
 
 
 def placeholders(pattern: str) -> list[str]:

@@ -128,6 +128,7 @@ def _run(
     memo: dict[int, Any] = {}
     push, pop = stack.append, stack.pop
     end, protocol = len(data), 2
+    maker = decode = None
     spare = limits.grown(end // 10)  # for calls to copy: a few bytes can ask for another copy
 
     def marked() -> list[Any]:
@@ -159,9 +160,11 @@ def _run(
                 memo[data[at - 1]] = stack[-1]
             elif op == 40:  # MARK
                 marks.append(len(stack))
+            elif op == 133:  # TUPLE1
+                stack[-1] = (stack[-1],)
             elif op in _CONSTANTS:
                 push(_CONSTANTS[op])
-            elif 133 <= op <= 135:  # TUPLE1 to TUPLE3
+            elif op in (134, 135):  # TUPLE2, TUPLE3
                 stack[132 - op :] = (tuple(stack[132 - op :]),)
             elif op == 125:  # EMPTY_DICT
                 push({})
@@ -183,7 +186,8 @@ def _run(
             elif op == 82:  # REDUCE
                 if type(args := pop()) is not tuple:
                     raise TypeError("a call's arguments are not a tuple")
-                decode = calls.get(maker := _maker(stack[-1]))
+                if stack[-1] is not maker or maker is None:
+                    decode = calls.get(maker := _maker(stack[-1]))
                 if decode and args and type(args[0]) in _COPIED:
                     spare -= len(args[0])
                     if spare < 0:
@@ -201,11 +205,11 @@ def _run(
                 at += _NUMBERS[op].size
                 push(_NUMBERS[op].unpack_from(data, at - _NUMBERS[op].size)[0])
             elif op in _COUNTED:
-                width, decode = _COUNTED[op]
+                width, parse = _COUNTED[op]
                 first = at + width
                 at = first + int.from_bytes(data[at:first], "little")
                 if at < end:
-                    push(decode(data[first:at]))
+                    push(parse(data[first:at]))
             elif op == 116:  # TUPLE
                 push(tuple(marked()))
             elif op == 81:  # BINPERSID

@@ -17,7 +17,7 @@ from ckptreg.state.source import Memory, Source
 from ckptreg.state.tensor import Shard, Tensor
 from ckptreg.storage.local import LocalFile
 
-_PLAIN = frozenset({int, str, bool, float, bytes, type(None)})
+_PLAIN = frozenset({int, str, bool, float, bytes, range, type(None)})
 
 
 class _Unknowable(Exception):
@@ -64,7 +64,7 @@ class _Describer:
 
     def __call__(self, node: Any) -> str:
         kind = type(node)
-        if kind in _PLAIN or kind is range:
+        if kind in _PLAIN:
             return ascii(node)
         if kind is Box:
             return f"{node.offsets}{node.sizes}"

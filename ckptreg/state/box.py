@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from operator import add, sub
+from operator import add, le, sub
 
 from attrs import frozen
 
@@ -29,12 +29,13 @@ class Box:
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        return tuple(map(slice, self.offsets, self.stops))
+        return tuple(map(slice, self.offsets, map(add, self.offsets, self.sizes)))
 
     def fits(self, shape: Shape) -> bool:
-        return len(self.offsets) == len(self.sizes) == len(shape) and all(
-            offset >= 0 and 0 <= size <= length - offset
-            for offset, size, length in zip(self.offsets, self.sizes, shape, strict=True)
+        return (
+            len(self.offsets) == len(self.sizes) == len(shape)
+            and min((0, *self.offsets, *self.sizes)) == 0
+            and all(map(le, map(add, self.offsets, self.sizes), shape))
         )
 
     def intersect(self, other: "Box") -> "Box | None":
@@ -50,6 +51,8 @@ class Box:
 
     def relative_to(self, outer: "Box") -> "Box":
         """This box, counted from the first element of `outer`."""
+        if not any(outer.offsets):
+            return self
         return Box(tuple(map(sub, self.offsets, outer.offsets)), self.sizes)
 
     def within(self, outer: "Box") -> "Box":

@@ -72,12 +72,12 @@ class Gatherer:
             case views.Window():
                 skip = sum(map(mul, box.offsets, tensor.strides)) * tensor.dtype.itemsize
                 self._window(tensor, tensor.offset + skip, out)
+            case views.Deferred():
+                self.fill(tensor.resolve(), box, out)
             case views.Sharded():
                 for tile, shared in tensor.tiling.overlaps(box):
                     part = part_of(out, shared.relative_to(box))
                     self.fill(tensor.owners[tile].data, shared.relative_to(tile), part)
-            case views.Deferred():
-                self.fill(tensor.resolve(), box, out)
             case views.Slice():
                 self.fill(tensor.base, box.within(tensor.box), out)
             case views.Reshape():
@@ -100,11 +100,11 @@ class Gatherer:
 
     def _window(self, window: views.Window, offset: int, out: Array) -> None:
         itemsize = out.itemsize
-        steps = [stride * itemsize for stride in window.strides]
-        span = reach(out.shape, window.strides) * itemsize
-        if span == out.nbytes and out.flags.c_contiguous and _same_steps(out, steps):
+        steps = tuple([stride * itemsize for stride in window.strides])
+        if out.flags.c_contiguous and (out.strides == steps or _same_steps(out, steps)):
             self.read(window.source, offset, bytes_of(out))
             return
+        span = reach(out.shape, window.strides) * itemsize
         widest = max(range(out.ndim), key=lambda dim: steps[dim] * (out.shape[dim] > 1))
         length = out.shape[widest]
         row = span - (length - 1) * steps[widest]
@@ -178,7 +178,7 @@ def part_of(array: Array, box: Box) -> Array:
 
 def bytes_of(array: Array) -> memoryview:
     """The memory of a contiguous array."""
-    return array.reshape(-1).view(np.uint8).data
+    return np.frombuffer(array, np.uint8).data
 
 
 def bits_of(raw: Array, dtype: DType, shape: Shape) -> Array:
@@ -186,5 +186,5 @@ def bits_of(raw: Array, dtype: DType, shape: Shape) -> Array:
     return raw.reshape(-1).view(_BITS[dtype.itemsize]).reshape(shape)
 
 
-def _same_steps(array: Array, steps: list[int]) -> bool:
+def _same_steps(array: Array, steps: Shape) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(array.shape, array.strides, steps, strict=True))

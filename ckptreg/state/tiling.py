@@ -23,6 +23,9 @@ class Tiling:
     def overlaps(self, wanted: Box) -> Iterator[tuple[Box, Box]]:
         """Each box that meets `wanted`, and the part that they share."""
         nearby = self._boxes
+        if wanted.sizes == self._shape:
+            yield from zip(nearby, nearby, strict=True)
+            return
         if (dim := self._dim) is not None:
             first = bisect_right(self._starts, wanted.offsets[dim] - self._longest)
             nearby = nearby[first : bisect_left(self._starts, wanted.stops[dim])]

@@ -1,8 +1,10 @@
 """Threads of this process. Reads, writes, copies and checksums all release the GIL."""
 
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from queue import SimpleQueue
 
 from ckptreg.engine.executor import Executor, Finished, batched
@@ -10,16 +12,38 @@ from ckptreg.engine.settings import Settings
 from ckptreg.engine.worker import Outcome, Step, Worker
 
 _TASKS_AHEAD = 4
+_MANY_STEPS = 32  # in one task, so each is tiny
+
+
+class _Turns:
+    """Tiny steps are nearly all Python, and threads that pass the GIL about are slower than one.
+
+    So they take turns, until one is seen to spend most of its time waiting for storage.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._pays = threading.Lock(), True
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        with self._lock:
+            if self._pays:
+                started, worked = time.perf_counter(), time.thread_time()
+                yield
+                self._pays = time.thread_time() - worked > (time.perf_counter() - started) / 3
+                return
+        yield
 
 
 class Threads(Executor):
     def run(self, steps: Sequence[Step], settings: Settings) -> Finished:
-        local = threading.local()
+        local, turns = threading.local(), _Turns()
 
         def run(task: range) -> tuple[range, Outcome]:
             if not hasattr(local, "worker"):
                 local.worker = Worker(settings.block_bytes)
-            return task, local.worker.run(steps[task.start : task.stop])
+            with turns.take() if len(task) >= _MANY_STEPS else nullcontext():
+                return task, local.worker.run(steps[task.start : task.stop])
 
         pool = ThreadPoolExecutor(settings.workers, "ckptreg")
         finished: SimpleQueue[Future[tuple[range, Outcome]]] = SimpleQueue()
