@@ -67,6 +67,7 @@ from ckptreg.toolkit.ranks import (
     by_key,
     find_rank_files,
     replicated,
+    require_own_names,
     separate_rank_state,
     with_rank_state,
 )
@@ -179,6 +180,7 @@ __all__ = [
     "plan_zip",
     "rank_slice",
     "replicated",
+    "require_own_names",
     "require_rules",
     "rounds_to",
     "row_major_strides",

@@ -9,6 +9,7 @@ from typing import Any
 
 from attrs import evolve, frozen
 
+from ckptreg.containers.torch_save import torch_save_name
 from ckptreg.errors import DamagedError, NotFoundError, some
 from ckptreg.state import trees
 from ckptreg.state.box import Box
@@ -66,6 +67,25 @@ class RankFiles:
 
     def __str__(self) -> str:
         return f"{self.prefix}*{self.suffix}"
+
+
+def require_own_names(files: Sequence[Location]) -> None:
+    """Refuse torch.save files that were saved under each other's names.
+
+    Files that were all given new names, or that record none, pass.
+    """
+    if len(files) < 2:
+        return
+    names = {file.name.rpartition(".")[0].lower(): file.name for file in files}
+    saved = files[0].map(lambda file: (torch_save_name(file.open()) or "").lower(), files)
+    if sorted(saved) != sorted(names):
+        return
+    for file, stem in zip(files, saved, strict=True):
+        if names[stem] != file.name:
+            raise DamagedError(
+                f"{file} was saved as {names[stem]}: the ranks' files have changed places. "
+                "Give each its own name back."
+            )
 
 
 def find_rank_files(folder: Location, pattern: str) -> list[RankFiles]:

@@ -299,3 +299,31 @@ def test_a_shard_that_only_the_index_total_shows_to_be_foreign_is_a_warning(tria
     assert not [note for note in ckptreg.read(trial.folder).notes if note.kind == "warning"]
     with_shard_of_another_run(trial, tmp_path)
     assert any("another run" in note.message for note in ckptreg.read(trial.folder).notes)
+
+
+def exchange(first, second):
+    data = first.read_bytes()
+    first.write_bytes(second.read_bytes())
+    second.write_bytes(data)
+
+
+@on(["fairscale"])
+def test_ranks_that_changed_places_are_refused(trial):
+    exchange(*trial.shards[1:3])
+    trial.assert_refused([str(trial.shards[1])], "was saved as consolidated.02.pth")
+
+
+@on(["metaseq"])
+@pytest.mark.parametrize("shards", [[1], [0, 1, 2]])
+def test_model_parts_that_changed_places_are_refused(trial, shards):
+    for shard in shards:
+        exchange(trial.shards[shard], trial.shards[3 + shard])
+    ours, theirs = trial.shards[shards[0]], trial.shards[3 + shards[0]]
+    trial.assert_refused([str(ours)], f"was saved as {theirs.name}")
+
+
+@on(["metaseq"])
+def test_files_that_all_got_new_names_give_the_clean_result(trial):
+    for file in trial.shards:
+        file.rename(file.with_name(file.name.replace("checkpoint_last", "best")))
+    trial.assert_clean()

@@ -23,9 +23,10 @@ EXPORTS = """
     load_param_names load_pickle load_rules load_safetensors load_safetensors_folder load_schema
     load_torch_save map_parameters master_of only_one option parse_size parsing plan_dcp
     plan_safetensors plan_safetensors_folder plan_torch_save plan_zip rank_slice replicated
-    require_rules rounds_to row_major_strides separate_rank_state settings_of shared_step
-    side_json some step_count step_tensor subclass_of torch_save_name tree_from_checkpoint trees
-    with_masters with_param_names with_rank_state with_schema with_side_files with_tied_head
+    require_own_names require_rules rounds_to row_major_strides separate_rank_state settings_of
+    shared_step side_json some step_count step_tensor subclass_of torch_save_name
+    tree_from_checkpoint trees with_masters with_param_names with_rank_state with_schema
+    with_side_files with_tied_head
 """
 TREES = "Path children dotted get has_structure like map_leaves merged same tensors walk"
 REFERENCE, CONTRACT = Page(ROOT / "docs/toolkit.md"), Page(ROOT / "docs/plugins.md")

@@ -38,6 +38,7 @@ class FairscaleReader(kit.Reader):
         files = found.complete(max(len(listed), max(found.files) + 1))
         ranks = location.map(_load, files)
         faults.require_alike(files, ranks)
+        kit.require_own_names(files)
         known = [CHECKLIST, *(file.name for file in folder.children(RANK_FILES))]
         first = kit.with_side_files(ranks[0], folder, known)
         first = evolve(first, file_sums=faults.file_sums(folder))

@@ -66,6 +66,7 @@ def load_rows(grid: Grid, only_part: int | None, options: kit.TreeReadOptions) -
     for row in rows:
         _require_order(row)
     _require_distinct(rows)
+    kit.require_own_names(files)
 
     stated = _stated_parts(loaded[0]) if grid.naming.has_part else 1
     if only_part is None and stated and stated > grid.parts:
