@@ -207,6 +207,11 @@ def test_ordinary_input_gives_the_clean_result(trial, change):
     trial.assert_clean(change(trial))
 
 
+@on(["deepspeed-universal"])
+def test_the_optimizers_own_file_stands_for_a_universal_checkpoint(trial):
+    trial.assert_clean(next(trial.folder.rglob("optimizer_state.pt")))
+
+
 # In the other formats, metadata or the producer's loader fixes the extension.
 @on(["fsdp-full", "dtensor", "sharded-tensor", "metaseq", "metaseq-no-part", "fairscale"])
 @pytest.mark.parametrize("extension", [".pt", ".pth", ".bin", ".ckpt"])

@@ -69,9 +69,9 @@ UNIVERSAL = Kind("deepspeed-universal", "latest_universal", universal=True)
 
 
 def _folder(location: Location) -> Location:
-    zero = location.parent.parent
-    if zero.name == "zero" and location.is_file() and zero.parent.children(ANY_FILE):
-        return zero.parent
+    for zero in location.parent, location.parent.parent:
+        if zero.name == "zero" and location.is_file() and zero.parent.children(ANY_FILE):
+            return zero.parent
     own = re.fullmatch(f"{ANY_FILE}|latest(_universal)?", location.name, re.I)
     if (own and location.is_file()) or (
         location.name == "zero" and location.parent.children(ANY_FILE)
