@@ -23,7 +23,10 @@ R = TypeVar("R")
 PathLike = str | os.PathLike[str]
 
 _MOST_ERRORS = 100
-_LITTER = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|.*\.(tmp|ckptreg-\w+)", re.I | re.S)
+_LITTER = re.compile(
+    r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|.*:Zone\.Identifier|.*\.(tmp|ckptreg-\w+)",
+    re.I | re.S,
+)
 
 
 @frozen(repr=False)

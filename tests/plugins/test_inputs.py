@@ -151,6 +151,7 @@ def stray_files(trial):
     for file in trial.files:
         file.with_name(f"._{file.name}").write_bytes(b"\0\5\x16\7" + bytes(60))
         file.with_name(f"{file.name}.tmp").write_bytes(file.read_bytes()[:100])
+        file.with_name(f"{file.name}:Zone.Identifier").write_text("[ZoneTransfer]\r\nZoneId=3\r\n")
         for name in ".DS_Store", "train.log", "rank_0.log", "rank_1.log", "slurm-7.out":
             file.with_name(name).write_text("DTensor step 3\n")
 
