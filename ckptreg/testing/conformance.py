@@ -12,7 +12,7 @@ import pytest
 from ckptreg.api import sidecar
 from ckptreg.api.reading import read
 from ckptreg.contract import Abilities
-from ckptreg.errors import CkptregError, PluginError
+from ckptreg.errors import CkptregError, PluginError, some
 from ckptreg.registry import registry
 from ckptreg.state.layout import Layout, Rule, Split
 from ckptreg.storage.local import LocalFile
@@ -112,6 +112,18 @@ class FormatConformance:
             first, second = (_contents(output.parent) for output in trial.outputs)
         differing = [name for name in {*first, *second} if first.get(name) != second.get(name)]
         assert not differing, f"Two runs differ in {sorted(differing)}."
+
+    def test_overwriting_leaves_no_old_files(self) -> None:
+        """Fewer ranks over more: what stayed could be read as part of the new checkpoint."""
+        wide = wide_stop(self.subject)
+        narrow = Stop(self.subject, as_file=wide.as_file)
+        with _llama(self.subject) as trial:
+            trial.write(narrow)
+            trial.write(wide)
+            trial.rewrite(narrow, overwrite=True)
+            fresh, reused = (_contents(output.parent) for output in trial.outputs)
+        left = sorted(map(str, reused.keys() - fresh.keys()))
+        assert not left, f"Overwriting leaves {some(left)}. Plan.replaces must match them."
 
     @pytest.mark.parametrize("damage", ["missing", "empty", "halved"])
     def test_refuses_a_damaged_file(self, damage: str) -> None:

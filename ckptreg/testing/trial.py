@@ -93,10 +93,14 @@ class Trial:
         self.check(stop, self.write(stop, transforms=transforms))
 
     def write(self, stop: Stop, **run: Any) -> Report:
-        subject, can = stop.subject, stop.subject.can
         parent = self.folder / str(len(self.outputs))
         parent.mkdir()
-        self.outputs.append(parent / f"out{subject.suffixes[0] if stop.as_file else ''}")
+        self.outputs.append(parent / f"out{stop.subject.suffixes[0] if stop.as_file else ''}")
+        return self.rewrite(stop, **run)
+
+    def rewrite(self, stop: Stop, **run: Any) -> Report:
+        """Write to the last output's path."""
+        subject, can = stop.subject, stop.subject.can
         config = self.config or (_ANY_MODEL if can.config else None)
         options = {**({"config": config} if config else {}), **can.options, **subject.write_options}
         report = convert(

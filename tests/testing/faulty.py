@@ -56,7 +56,8 @@ class RowsWriter(kit.Writer):
             segments = kit.plan_torch_save({"tree": tree, "slices": slices})
             files.append(kit.PlannedFile(f"{rank}.rows", segments))
         index = self.index({"ranks": count, "shapes": [tensor.shape for tensor in tensors]})
-        return kit.Plan([*files, kit.PlannedFile(INDEX, [json.dumps(index).encode()])])
+        files.append(kit.PlannedFile(INDEX, [json.dumps(index).encode()]))
+        return kit.Plan(files, replaces=r"\d+\.rows|rows\.json")
 
     def index(self, facts):
         return facts
@@ -114,6 +115,11 @@ class CountsItsRuns(RowsWriter):
     def index(self, facts):
         self.runs += 1
         return {**facts, "run": self.runs}
+
+
+class LeavesOldRanks(RowsWriter):
+    def plan(self, checkpoint, target):
+        return evolve(super().plan(checkpoint, target), replaces=None)
 
 
 class FillsInAMissingRank(RowsReader):

@@ -49,6 +49,7 @@ def unshrunk():
         (faulty.ClaimsNothing, "detects_its_own_files", "not itself a checkpoint"),
         (faulty.ReadsEagerly, "is_lazy", r"Opening read \d+ bytes"),
         (faulty.CountsItsRuns, "writes_the_same_bytes_every_time", "rows.json"),
+        (faulty.LeavesOldRanks, "overwriting_leaves_no_old_files", r"leaves out/1\.rows"),
         (faulty.FillsInAMissingRank, "refuses_a_damaged_file", "1.rows is missing, and is not"),
     ],
 )
