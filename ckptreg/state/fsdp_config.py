@@ -41,9 +41,12 @@ class FsdpConfig:
         if not isinstance(given, Mapping):
             raise OptionError(f"An FSDP config maps names to settings; {given!r:.80} does not.")
         known = {key: given[key] for key in fields_dict(FsdpConfig) if given.get(key) is not None}
+        where = "In the FSDP config" if given is config else f"In {config}"
         for key, value in known.items():
             if key.endswith("_size") and (type(value) is not int or value < 1):
-                raise OptionError(f"{key} must be a positive integer, not {value!r}.")
+                raise OptionError(f"{where}, {key} must be a positive integer, not {value!r:.80}.")
+            if key == "fp32_lm_head" and value not in (True, False):
+                raise OptionError(f"{where}, {key} must be true or false, not {value!r:.80}.")
         return FsdpConfig(**known)
 
     def layout(self, world_size: int) -> Layout:

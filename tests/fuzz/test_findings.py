@@ -27,6 +27,10 @@ def test_a_dtensor_whose_shape_holds_a_class_is_refused(sites):
         ("dim", math.nan, "dim must be a number, not nan"),
         ("dim", "n/a", "dim must be a number, not 'n/a'"),
         ("norm_eps", "1e-5", "norm_eps must be a number"),
+        ("max_seq_len", "8k", "max_seq_len must be a number, not '8k'"),
+        ("rope_scaling_factor", "32", "rope_scaling_factor must be a number, not '32'"),
+        ("use_scaled_rope", "false", "use_scaled_rope must be true or false, not 'false'"),
+        ("tied_embeddings", "false", "tied_embeddings must be true or false, not 'false'"),
         ("n_heads", None, "does not tell the model's"),
     ],
 )

@@ -166,6 +166,7 @@ def test_fsdp_configs(config, mesh, tmp_path):
         ({"hsdp_sharding_size": 2, "ep_size": 2}, "needs ep_size 1"),
         ({"ep_size": 3}, "no multiple of ep_size 3"),
         ({"tp_size": "2"}, "tp_size must be"),
+        ({"fp32_lm_head": "false"}, "fp32_lm_head must be true or false, not 'false'"),
         ("absent.json", "Cannot read"),
         ([], "maps names"),
     ],

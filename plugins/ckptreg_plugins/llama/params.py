@@ -26,6 +26,11 @@ _OPTIONAL = {
     "max_position_embeddings": "max_position_embeddings",
     "tied_embeddings": "tie_word_embeddings",
 }
+_FLAGS = ("use_scaled_rope", "tied_embeddings")
+# `sliding_window` may be a list, with an entry for each layer.
+_NUMBERS = [
+    key for key in (*_SETTINGS, *_OPTIONAL, *rope.PARAMS) if key not in (*_FLAGS, "sliding_window")
+]
 _MOE = {"num_experts": EXPERTS, "num_experts_per_tok": "num_experts_per_tok"}
 # The tensors' shapes tell these better, or they do not concern the weights.
 _UNUSED = {"vocab_size", "multiple_of", "ffn_dim_multiplier", "hidden_dim", "max_batch_size"}
@@ -42,9 +47,12 @@ def saved(checkpoint: Checkpoint) -> Mapping[str, Any]:
 
 def read(checkpoint: Checkpoint) -> dict[str, Any]:
     params = saved(checkpoint)
-    for key in [key for key in (*_SETTINGS, "rope_theta", "head_dim") if key in params]:
+    for key in [key for key in _NUMBERS if key in params]:
         if type(value := params[key]) not in (int, float) or not 0 <= value < math.inf:
             raise kit.DamagedError(f"In {NAME}, {key} must be a number, not {value!r:.80}.")
+    for key in _FLAGS:
+        if (value := params.get(key, False)) not in (True, False):
+            raise kit.DamagedError(f"In {NAME}, {key} must be true or false, not {value!r:.80}.")
     settings = {ours: params[k] for k, ours in (_SETTINGS | _OPTIONAL).items() if k in params}
     if params:
         with kit.parsing(NAME, "Llama settings"):
