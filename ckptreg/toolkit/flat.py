@@ -107,6 +107,10 @@ def _unit(table: Any, where: str) -> FlatUnit:
             return table
         case {"params": [*params]} if params and all(map(_is_param, params)):
             shared = table.get("shared", {})
+            # Other facts may stand beside these, but ties under a mistyped key would be lost.
+            for key, value in table.items():
+                if "shared" not in table and isinstance(value, Mapping) and value:
+                    raise OptionError(f'{where} has {key!r}. Tied weights go under "shared".')
             if isinstance(shared, Mapping) and all(
                 isinstance(name, str) for pair in shared.items() for name in pair
             ):

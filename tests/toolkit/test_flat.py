@@ -55,6 +55,7 @@ def test_a_schema_that_leaves_values_over_or_wants_more_is_refused(length):
         ({"flat": {"params": [["w", [-1]]]}}, "at 'flat'"),
         ({"flat": {"params": [["w", [6]], ["w", [6]]]}}, "lists w twice"),
         ({"flat": {"params": [["w", [12]]], "shared": {"a": "v"}}}, "no unit holds"),
+        ({"flat": {"params": [["w", [12]]], "tied": {"a": "w"}}}, "has 'tied'. Tied weights go"),
         ({"other": {"params": [["w", [12]]]}}, "flat parameters are flat"),
     ],
 )
