@@ -59,7 +59,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"by default all of {[*JOBS, *FURTHER]}")
     parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="needs 60 GB")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     names = arguments.names or [*JOBS, *FURTHER]
     if unknown := set(names) - JOBS.keys() - FURTHER.keys():

@@ -7,11 +7,14 @@ import statistics
 import sys
 from collections import defaultdict
 
+import numpy as np
 import torch
 
 import ckptreg
 from tests.benchmarks import models
 from tests.support.measure import CKPTREG, measure
+
+_SPARE_MEMORY = 3 << 30
 
 
 class Bench:
@@ -34,6 +37,9 @@ class Bench:
             shutil.rmtree(self.out)
         self.out.unlink(missing_ok=True)
         os.sync()
+        # A virtual machine hands free pages back to its host, and to fetch them again can take
+        # longer than the copy. So every command starts with some that were just used.
+        np.ones(_SPARE_MEMORY, np.uint8)
 
     def interleaved(self, commands, check=lambda name: None):
         """For each command, its seconds in each round and its greatest peak RSS."""
