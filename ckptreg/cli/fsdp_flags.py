@@ -35,6 +35,8 @@ class FsdpFlags:
         if not (self.fsdp_dtypes and self.fsdp_config):
             return []
         config = FsdpConfig.load(self.fsdp_config)
+        if (dtype := as_dtype(config.param_dtype)).kind != "float":
+            raise OptionError(f"In {self.fsdp_config}, param_dtype {dtype} is not floating point.")
 
         def cast(checkpoint: Checkpoint) -> Checkpoint:
             model, aliases = checkpoint.model, checkpoint.aliases

@@ -200,6 +200,14 @@ def test_an_fsdp_config_on_the_command_line_casts_only_on_request(cast, tmp_path
     assert model["embed_tokens.weight"].dtype.name == ("bfloat16" if cast else "float32")
 
 
+def test_an_fsdp_config_cannot_cast_weights_to_integers(tmp_path, cli):
+    (file := tmp_path / "fsdp.json").write_text('{"param_dtype": "int8"}')
+    flags = "--fsdp-config", file, "--world-size", 2, "--fsdp-dtypes"
+    result = cli("convert", Case("dcp-moe-ep-fsdp").entry, tmp_path / "out", *flags)
+    assert (result.code, (tmp_path / "out").exists()) == (2, False)
+    assert "int8 is not floating point" in result.err
+
+
 def test_a_reference_checkpoint_joins_parts_and_cuts_them_anew(tmp_path, cli):
     state = {"columns": arange(8, 3), "rows": arange(3, 8), "norm": arange(3)}
     torch.save(state, reference := tmp_path / "reference.pt")
