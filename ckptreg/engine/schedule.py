@@ -18,7 +18,7 @@ from ckptreg.engine.worker import Worker
 from ckptreg.errors import PluginError
 from ckptreg.plan import Checksum, PlannedFile, size_of
 from ckptreg.state.box import Box
-from ckptreg.state.gather import Array, bytes_of, part_of
+from ckptreg.state.gather import bytes_of, part_of
 from ckptreg.state.tensor import Tensor, runs
 
 Place = tuple[str, int]
@@ -61,17 +61,14 @@ class Copy:
                     else part_of(block, write.box.relative_to(self.box))
                 )
                 if part.flags.c_contiguous:
-                    crcs.append(self._write(write, part))
+                    self.output.write(write.name, write.offset, bytes_of(part))
+                    crcs.append(worker.crc32_of_loaded(part) if write.summed else 0)
                 else:
                     with worker.scratch(part.shape, self.tensor.dtype) as packed:
                         packed[...] = part
-                        crcs.append(self._write(write, packed))
+                        self.output.write(write.name, write.offset, bytes_of(packed))
+                        crcs.append(crc32(bytes_of(packed)) if write.summed else 0)
         return crcs
-
-    def _write(self, write: Write, bits: Array) -> int:
-        data = bytes_of(bits)
-        self.output.write(write.name, write.offset, data)
-        return crc32(data) if write.summed else 0
 
 
 @frozen

@@ -1,17 +1,21 @@
 """Workers, and the steps that they run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from zlib_ng.zlib_ng import crc32
+import numpy as np
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ckptreg.engine.overflow import Overflows, add_overflows, overflowing
 from ckptreg.errors import DamagedError
 from ckptreg.state.box import Box
 from ckptreg.state.elementwise import Cast
-from ckptreg.state.gather import Array, Gatherer
+from ckptreg.state.gather import Array, Gatherer, bytes_of
 from ckptreg.state.source import Extent, Source
-from ckptreg.state.tensor import Elementwise
+from ckptreg.state.tensor import Elementwise, Tensor
+
+_WORTH_KEEPING = 64 << 10
 
 
 class Step(Protocol):
@@ -51,14 +55,36 @@ class Worker(Gatherer):
         super().__init__(block_bytes)
         self._record_parts: list[RecordPart] = []
         self._overflows: Overflows = {}
+        self._sums: dict[int, tuple[int, int]] = {}
+        """The size and CRC32 of what has been read to each address, since the last `load`."""
 
     def read(self, source: Source, offset: int, buffer: memoryview) -> None:
         source.read_into(offset, buffer)
         if isinstance(source, Extent) and source.crc32:
-            if len(buffer) == source.size:
-                require_crc32(source, crc32(buffer))
+            size, crc = len(buffer), crc32(buffer)
+            if size == source.size:
+                require_crc32(source, crc)
             else:
-                self._record_parts.append(RecordPart(source, offset, len(buffer), crc32(buffer)))
+                self._record_parts.append(RecordPart(source, offset, size, crc))
+            if size >= _WORTH_KEEPING:
+                self._sums[_address(buffer)] = size, crc
+
+    @contextmanager
+    def load(self, tensor: Tensor, box: Box) -> Iterator[Array]:
+        self._sums.clear()  # the buffer may have held something else
+        with super().load(tensor, box) as block:
+            yield block
+
+    def crc32_of_loaded(self, part: Array) -> int:
+        """The CRC32 of a contiguous part of what `load` has lent.
+
+        What was read straight into its place has been summed already.
+        """
+        data, done, total = bytes_of(part), 0, 0
+        start = _address(data) if self._sums else 0
+        while (known := self._sums.get(start + done)) and done + known[0] <= len(data):
+            done, total = done + known[0], crc32_combine(total, known[1], known[0])
+        return crc32(data[done:], total)
 
     def apply(self, tensor: Elementwise, box: Box, values: Array, out: Array) -> None:
         tensor.apply(values, out)
@@ -66,8 +92,12 @@ class Worker(Gatherer):
             add_overflows(self._overflows, {tensor.label: overflowing(tensor, box, values, out)})
 
     def run(self, task: Task) -> Outcome:
-        self._record_parts, self._overflows = [], {}
+        self._record_parts, self._overflows, self._sums = [], {}, {}
         return Outcome([step.run(self) for step in task], self._record_parts, self._overflows)
+
+
+def _address(buffer: memoryview) -> int:
+    return np.frombuffer(buffer, np.uint8).ctypes.data
 
 
 def require_crc32(record: Extent, found: int) -> None:

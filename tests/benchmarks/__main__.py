@@ -68,11 +68,11 @@ def main():
     bench = Bench(arguments.folder.absolute(), arguments.repeats)
 
     results = {}
-    say_heading(*COLUMNS)
+    if JOBS.keys() & set(names):
+        say_heading(*COLUMNS)
     for job in (JOBS[name] for name in names if name in JOBS):
         results[job.title] = bench.run(job)
         say_job(job, results[job.title])
-    if results:
         (bench.folder / "results.json").write_text(json.dumps(results, indent=1))
         (bench.folder / "performance.svg").write_text(chart.svg(results))
     say_heading("Measure", "Result")

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 
 import ckptreg
 from ckptreg.errors import DamagedError
-from tests.support.compare import arange
+from tests.support.compare import arange, assert_same_tree
 from tests.support.interruptions import SMALL_BLOCKS, counting_reads, interrupted, litter
 
 ROWS = 128
@@ -109,3 +109,17 @@ def test_a_small_part_does_not_cost_the_whole_record(tmp_path):
     with counting_reads() as sizes:
         ckptreg.write(checkpoint, tmp_path / "out.pt")
     assert sum(sizes) < 2 * WEIGHT[:8].nbytes
+
+
+@pytest.mark.parametrize("layout", ["dp=1", "dp=3", "dp=2,tp=2"])
+@pytest.mark.parametrize("budget", ["256M", "4M"])
+def test_sums_that_are_reused_from_reading_are_true(tmp_path, layout, budget):
+    """Tensors of one size follow each other through one buffer, as read and as rearranged."""
+    weights = {f"w{n}": arange(512, 512) * n for n in range(1, 4)}
+    state = {**weights, "t": weights["w1"].T, "last": -weights["w1"]}
+    torch.save(state, tmp_path / "in.pt")
+    run = {"max_memory": budget, "jobs": 1, "rules": {"*": {"tp": 1}}}
+    ckptreg.convert(tmp_path / "in.pt", tmp_path / "dcp", None, "dcp", layout=layout, **run)
+    ckptreg.convert(tmp_path / "dcp", tmp_path / "out.pt", None, "fsdp-full", **run)
+    assert zipfile.ZipFile(tmp_path / "out.pt").testzip() is None
+    assert_same_tree(torch.load(tmp_path / "out.pt"), state)
