@@ -4,8 +4,9 @@ import json
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
+from torch.distributed.fsdp._fully_shard._fsdp_common import _chunk_with_empty
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -36,7 +37,8 @@ def held(layout, tensor):
     sizes=st.tuples(st.integers(1, 2), st.integers(1, 4), st.integers(1, 3)),
     dim=st.sampled_from([None, 0, 1]),
 )
-def test_ranks_hold_what_dtensor_gives_them(shape, sizes, dim):
+@example(shape=(7, 1), sizes=(1, 3, 2), dim=0)
+def test_ranks_hold_what_fsdp2_and_dtensor_give_them(shape, sizes, dim):
     axes = dict(zip(("replicate", "dp", "tp"), sizes, strict=True))
     layout = Layout(axes, [Rule("w", {"tp": None if dim is None else Split(dim)})])
     fsdp = _StridedShard(0, split_factor=axes["tp"]) if dim == 0 and axes["tp"] > 1 else Shard(0)
@@ -45,9 +47,14 @@ def test_ranks_hold_what_dtensor_gives_them(shape, sizes, dim):
     parts = held(layout, tensor)
     for rank, part in enumerate(parts):
         at = list(layout.coordinate(rank).values())
-        size, offset = _compute_local_shape_and_global_offset(shape, sizes, at, placements)
-        assert part.shape == size
-        assert torch.equal(part, tensor[offset[0] :, offset[1] :][: size[0], : size[1]])
+        local = tensor if dim is None else _chunk_with_empty(tensor, sizes[2], dim)[at[2]]
+        wanted = _chunk_with_empty(local, sizes[1], 0)[at[1]]
+        assert part.flatten().tolist() == wanted.flatten().tolist()
+        # Where FSDP2 leaves a rank no rows of its TP part, DTensor gives it the next part's.
+        if dim != 0 or all(map(len, parts)):
+            size, offset = _compute_local_shape_and_global_offset(shape, sizes, at, placements)
+            assert part.shape == size
+            assert torch.equal(part, tensor[offset[0] :, offset[1] :][: size[0], : size[1]])
     assert torch.equal(layout.join("w", list(map(lazy, parts))).read(), tensor)
 
 
