@@ -201,12 +201,12 @@ def test_a_stated_theta_reaches_the_sources_params(tmp_path):
     assert params == LLAMA3.scalars["params"] | {"rope_theta": 1e6}
 
 
-def test_equal_files_of_ours_are_refused_unless_the_model_is_constant(tmp_path):
+def test_a_copied_file_of_ours_is_refused_and_equal_ranks_are_not(tmp_path):
     out = tmp_path / "out"
     ckptreg.write(LLAMA3.entry, out)
     shutil.copy(out / "consolidated.01.pth", out / "consolidated.02.pth")
     with pytest.raises(DamagedError, match="copied over"):
         ckptreg.read(out)
-    ones = ckptreg.Checkpoint.from_state_dict({"w": torch.ones(8)})
-    ckptreg.write(ones, tmp_path / "ones", "fairscale", layout="tp=4", rules={"w": {"tp": 0}})
-    assert ckptreg.read(tmp_path / "ones").model["w"].shape == (8,)
+    tiled = {"w": arange(2).repeat(4)}
+    ckptreg.write(tiled, tmp_path / "tiled", "fairscale", layout="tp=4", rules={"w": {"tp": 0}})
+    assert_same_tree(ckptreg.read(tmp_path / "tiled").to_state_dict(), tiled)

@@ -97,3 +97,10 @@ def test_whole_vectors_in_the_optimizer_are_not_joined_as_slices(tmp_path, fmt):
     source = Checkpoint.from_state_dict(state)
     ckptreg.write(source, tmp_path / "out", fmt, layout="dp=2")
     assert_same(tmp_path / "out", source)
+
+
+@pytest.mark.parametrize(("fmt", "layout"), [("fairscale", "tp=2"), ("metaseq", "dp=2")])
+def test_ranks_with_equal_values_are_not_taken_for_copies(tmp_path, fmt, layout):
+    source = Checkpoint.from_state_dict({"w": torch.arange(64.0).sin().repeat(2)})
+    ckptreg.write(source, tmp_path / "out", fmt, layout=layout, rules={"w": {"tp": 0}})
+    assert_same(tmp_path / "out", source)

@@ -40,7 +40,8 @@ class FairscaleWriter(kit.Writer):
             PlannedFile(
                 f"consolidated.{rank:02}.pth",
                 kit.plan_torch_save(
-                    {k: cuts[k].local(t, rank) for k, t in checkpoint.model.items()}
+                    {k: cuts[k].local(t, rank) for k, t in checkpoint.model.items()},
+                    name=f"consolidated.{rank:02}",  # tells equal ranks from copied files
                 ),
             )
             for rank in range(layout.world_size)

@@ -151,6 +151,8 @@ def _own_sample(file: ShardFile) -> bytes:
 
 
 def _look_alike(a: ShardFile, b: ShardFile) -> bool:
+    if kit.torch_save_name(a.location.open()) != kit.torch_save_name(b.location.open()):
+        return False  # a copy keeps the name that it was saved under
     return all(_sample(tensor) == _sample(b.saved.model[k]) for k, tensor in a.saved.model.items())
 
 

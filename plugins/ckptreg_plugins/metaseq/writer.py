@@ -97,7 +97,7 @@ def _files(
             saved = evolve(saved, extra=extra, envelope=envelope)
             tree, _ = kit.tree_from_checkpoint(saved, target, _KEYS)
             name = naming.name(_in_job(slicer, part)[0], shard)
-            yield PlannedFile(name, kit.plan_torch_save(tree))
+            yield PlannedFile(name, kit.plan_torch_save(tree, name=name.rpartition(".")[0]))
 
 
 def _in_job(slicer: Slicer, part: int) -> tuple[int, int]:
