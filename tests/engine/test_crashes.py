@@ -245,7 +245,9 @@ def test_the_command_stopped_mid_write_leaves_nothing_valid(tmp_path, cli, numbe
     arguments = ["convert", tmp_path / "in.pt", tmp_path / "out", "--to", "dcp"]
     command = [sys.executable, "-m", "ckptreg", *arguments, "--max-memory", "32K"]
     record = tmp_path / ".out.ckptreg-staging" / "record"
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background jobs ignore SIGINT, and their children would too.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         while not (record.exists() and record.stat().st_size > 2000):
             assert process.poll() is None
             time.sleep(0.001)
