@@ -194,6 +194,10 @@ def test_we_read_what_fairscale_gathers(form, folder, trained):
 def test_shards_in_the_wrong_order_do_not_pass(folder, trained, tmp_path):
     for rank in range(2):
         shutil.copy(folder / "flat" / f"rank_{rank}.pt", tmp_path / f"rank_{1 - rank}.pt")
+    with pytest.raises(ckptreg.CkptregError, match="changed places"):
+        ckptreg.read(tmp_path)
+    for file in list(tmp_path.iterdir()):  # the names that they record now tell nothing
+        file.rename(file.with_name(file.name.replace("rank_", "shard_")))
     with pytest.raises(ckptreg.CkptregError, match="padding"):
         ckptreg.read(tmp_path)
 
