@@ -75,5 +75,11 @@ def _main(function, args, rank, world_size, folder):
         dist.barrier()
     except BaseException:
         (folder / f"{rank}.error").write_text(f"Rank {rank}: {traceback.format_exc()}\n")
-        os._exit(1)
-    os._exit(0)  # tearing gloo down can abort when a peer has gone first
+        _leave(1)
+    _leave(0)
+
+
+def _leave(code):
+    for child in multiprocessing.active_children():  # Megatron's queue manager would live on
+        child.kill()
+    os._exit(code)  # tearing gloo down can abort when a peer has gone first
