@@ -28,11 +28,7 @@ def fitted(
 
     if checkpoint.optimizer and not can.optimizer:
         checkpoint = drop("the optimizer state", optimizer=None)
-    if (
-        checkpoint.optimizer
-        and checkpoint.optimizer.masters
-        and _leaves_masters(checkpoint, writer)
-    ):
+    if _leaves_masters(checkpoint, writer):
         message = (
             "The fp32 master weights stay in the optimizer's state, as slots. "
             "For a job with fp32 parameters, use --weights master."
@@ -64,7 +60,9 @@ def fitted(
 
 
 def _leaves_masters(checkpoint: Checkpoint, writer: Writer) -> bool:
-    """Whether the state goes to another format, whose trainers do not look for masters."""
+    """Whether masters go to another format, whose trainers do not look for them."""
+    if not (checkpoint.optimizer and checkpoint.optimizer.masters):
+        return False
     origin = checkpoint.origin
     return writer.abilities.slots != "masters" and not (origin and origin.format == writer.name)
 

@@ -29,7 +29,7 @@ class Box:
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        return tuple(map(slice, self.offsets, map(add, self.offsets, self.sizes)))
+        return tuple(map(slice, self.offsets, self.stops))
 
     def fits(self, shape: Shape) -> bool:
         return (

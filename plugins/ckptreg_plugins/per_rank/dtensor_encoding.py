@@ -2,6 +2,7 @@
 
 import math
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -18,7 +19,7 @@ _PLACEMENTS = "torch.distributed.tensor.placement_types"
 _SPECS = "torch.distributed.tensor._dtensor_spec"
 
 
-class Encoder:
+class Encoder(ABC):
     """For one rank's files, in which each mesh is pickled once."""
 
     def __init__(self, rank: int, device_type: str) -> None:
@@ -32,11 +33,11 @@ class Encoder:
             self._meshes[root, dims] = self._new_mesh(root, dims, parent)
         return self._meshes[root, dims]
 
-    def _new_mesh(self, root: Mesh, dims: tuple[int, ...], parent: Foreign | None) -> Foreign:
-        raise NotImplementedError
+    @abstractmethod
+    def _new_mesh(self, root: Mesh, dims: tuple[int, ...], parent: Foreign | None) -> Foreign: ...
 
-    def record(self, tensor: Tensor, local: Tensor, spec: Spec) -> Foreign:
-        raise NotImplementedError
+    @abstractmethod
+    def record(self, tensor: Tensor, local: Tensor, spec: Spec) -> Foreign: ...
 
 
 class Native(Encoder):
