@@ -9,7 +9,7 @@ from pathlib import Path
 import attrs
 
 import ckptreg
-from ckptreg.cli.main import app
+from ckptreg.cli.main import COMMANDS, parser_of
 
 RESULTS = (ckptreg.Report, ckptreg.Checkpoint, ckptreg.Optimizer)
 METHODS = {
@@ -45,12 +45,9 @@ def library():
 
 
 def command_line():
-    for command in sorted(name for name in app if not name.startswith("-")):
-        for argument in app[command].assemble_argument_collection(
-            default_parameter=app.default_parameter
-        ):
-            if not argument.children:
-                yield f"ckptreg {command} {' '.join(argument.names)}"
+    for command in sorted(COMMANDS):
+        for action in parser_of(command)._actions:
+            yield f"ckptreg {command} {' '.join(action.option_strings) or action.metavar}"
     for name, found in ckptreg.formats().items():
         for verb in "read", "write":
             for option in found.to_dict()[f"{verb}_options"] or ():

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator, Mapping
-from typing import Any, Unpack
+from typing import Any
 
 import attrs
 from attrs import frozen
@@ -11,7 +11,7 @@ from ckptreg.api.agreement import labelled_replicas
 from ckptreg.api.detection import detect
 from ckptreg.api.reading import Readable, open_checkpoint
 from ckptreg.api.rules import RulesLike, load_rules
-from ckptreg.api.scope import Globs, ReadingOptions, label_of, matched
+from ckptreg.api.scope import Globs, label_of, matched, take_settings
 from ckptreg.containers.safetensors import load_safetensors
 from ckptreg.containers.torch_save import load_torch_save
 from ckptreg.engine.settings import Settings
@@ -51,20 +51,34 @@ class Check:
 
 def check(
     path: Readable,
-    src_fmt: str | None = None,
+    fmt: str | None = None,
     *,
-    src_options: Mapping[str, Any] | None = None,
     rules: RulesLike = (),
     allow_inf: Globs = (),
-    **run: Unpack[ReadingOptions],
+    **options: Any,
 ) -> Check:
-    """Damage is a fault in the result. Only what is no checkpoint, or needs an option, raises."""
-    settings, rules = Settings(**run), load_rules(rules)
+    """Damage is a fault in the result. Only what is no checkpoint, or needs an option, raises.
+
+    `options` are the reader's, and `max_memory`, `jobs` and `progress`.
+    """
+    settings = take_settings(options)
+    return find_faults(path, fmt, options, rules, allow_inf, settings)
+
+
+def find_faults(
+    path: Readable,
+    fmt: str | None,
+    options: Mapping[str, Any],
+    rules: RulesLike,
+    allow_inf: Globs,
+    settings: Settings,
+) -> Check:
+    rules = load_rules(rules)
     place = path if isinstance(path, Checkpoint) else Location.of(path)
     if isinstance(place, Location) and not place.exists():
         detect(place)  # it may be the stem of some files; if not, that is no fault but a mistake
     try:
-        checkpoint = open_checkpoint(path, src_fmt, src_options, rules)
+        checkpoint = open_checkpoint(path, fmt, options, rules)
     except (DamagedError, NotFoundError) as error:
         assert isinstance(place, Location)
         return _check_files(place, error, settings)

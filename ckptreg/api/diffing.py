@@ -7,6 +7,7 @@ import attrs
 from attrs import evolve, frozen
 
 from ckptreg.api.reading import Readable, open_checkpoint
+from ckptreg.api.rules import RulesLike, load_rules
 from ckptreg.api.scope import Globs, ReadingOptions, contents, in_scope, label_of, warnings_of
 from ckptreg.engine.settings import Settings
 from ckptreg.errors import OptionError
@@ -56,6 +57,7 @@ def diff(
     a: Readable,
     b: Readable,
     *,
+    rules: RulesLike = (),
     atol: float | None = None,
     rtol: float | None = None,
     ignore_dtype: bool = False,
@@ -70,7 +72,8 @@ def diff(
     if not all(bound is None or bound >= 0 for bound in (atol, rtol)):
         raise OptionError("A tolerance must be a number, and not negative.")
     tolerance = None if atol is None and rtol is None else Tolerance(atol or 0, rtol or 0)
-    settings, both = Settings(**run), _keyed_alike(open_checkpoint(a), open_checkpoint(b))
+    settings, rules = Settings(**run), load_rules(rules)
+    both = _keyed_alike(open_checkpoint(a, rules=rules), open_checkpoint(b, rules=rules))
     left, right = (dict(_leaves(contents(each))) for each in both)
     paths = in_scope(list(left | right), only, exclude)
 

@@ -6,14 +6,14 @@ depends on neither their number nor the memory budget.
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from typing import Any, Unpack
+from typing import Any
 
 import attrs
 from attrs import frozen
 
 from ckptreg.api.reading import Readable, open_checkpoint
-from ckptreg.api.scope import Globs, ReadingOptions, contents, in_scope, label_of, warnings_of
-from ckptreg.engine.settings import Settings
+from ckptreg.api.rules import RulesLike, load_rules
+from ckptreg.api.scope import Globs, contents, in_scope, label_of, take_settings, warnings_of
 from ckptreg.state import trees
 from ckptreg.state.notes import Fault
 from ckptreg.state.tensor import Tensor
@@ -45,13 +45,23 @@ class Digest:
 
 
 def digest(
-    path: Readable, *, only: Globs = (), exclude: Globs = (), **run: Unpack[ReadingOptions]
+    path: Readable,
+    fmt: str | None = None,
+    *,
+    rules: RulesLike = (),
+    only: Globs = (),
+    exclude: Globs = (),
+    **options: Any,
 ) -> Digest:
-    """Hash every tensor's name, dtype, shape and values, and nothing of how they are stored."""
+    """Hash every tensor's name, dtype, shape and values, and nothing of how they are stored.
+
+    `options` are the reader's, and `max_memory`, `jobs` and `progress`.
+    """
     from ckptreg.engine.scan import Hash
     from ckptreg.engine.survey import Job, survey
 
-    settings, checkpoint = Settings(**run), open_checkpoint(path)
+    settings = take_settings(options)
+    checkpoint = open_checkpoint(path, fmt, options, load_rules(rules))
     parts = contents(checkpoint)
     del parts["rank_state"]  # no other layout has the same
     tensors = dict(trees.tensors(parts))

@@ -50,7 +50,7 @@ def like_template(
 def _require_names(checkpoint: Checkpoint, role: str) -> None:
     for label, tensor in checkpoint.tensors():
         if label.startswith(("model/", "optim/")) and (flat := Flat.find(tensor)):
-            flag = "--like-option" if role == "template" else "-r"
+            flag = "--read-like" if role == "template" else "-r"
             raise OptionError(
                 f"--like pairs parameters by name, and the {role}'s {label} is flat. "
                 + flat.remedy.replace("-r ", f"{flag} ")
@@ -96,7 +96,7 @@ def _named_alike(
         if names is None:
             raise OptionError(
                 "The template's optimizer has only positions, and its model does not tell whose "
-                "they are. Give --like-option param_names=FILE, a JSON list in their order."
+                "they are. Give --read-like param_names=FILE, a JSON list in their order."
             )
         theirs = theirs.named(names, template.model)
         template = evolve(template, optimizer=theirs)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, TypedDict
 
-from ckptreg.engine.settings import Progress
+from ckptreg.engine.settings import Progress, Settings
 from ckptreg.state import trees
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.trees import Path
@@ -18,6 +18,11 @@ class ReadingOptions(TypedDict, total=False):
     max_memory: int | str
     jobs: int | None
     progress: Progress | None
+
+
+def take_settings(options: dict[str, Any]) -> Settings:
+    """Remove the keywords that say how the reading runs. Those that stay are the reader's."""
+    return Settings(**{k: options.pop(k) for k in ReadingOptions.__annotations__ if k in options})
 
 
 def contents(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -1,43 +1,30 @@
 """`ckptreg check`."""
 
-from typing import Annotated
+from argparse import Namespace
 
-from cyclopts import Parameter
-
-import ckptreg
+from ckptreg.api.checking import find_faults
 from ckptreg.cli import flags, terminal
-from ckptreg.engine.settings import DEFAULT_MEMORY
+from ckptreg.cli.parser import Parser
+from ckptreg.engine.settings import Settings
 from ckptreg.sizes import format_size
 
 
-def check(
-    path: Annotated[str, Parameter(help="The checkpoint.")],
-    /,
-    *,
-    src_fmt: flags.From = None,
-    read_options: flags.ReadOptions = None,
-    rules: flags.Rules = None,
-    allow_inf: Annotated[
-        list[str] | None, Parameter(help="A glob for tensors, such as masks, that may be infinite.")
-    ] = None,
-    max_memory: flags.MaxMemory = DEFAULT_MEMORY,
-    jobs: flags.Jobs = None,
-    as_json: flags.Json = False,
-) -> int:
-    """Read all of a checkpoint and list its faults. Exits with 1 if it has any."""
+def declare(parser: Parser) -> None:
+    parser.value("path", "PATH", "The checkpoint.")
+    flags.declare_source(parser)
+    parser.repeated("--allow-inf", "GLOB", "Tensors, such as masks, that may be infinite.")
+    flags.declare_resources(parser)
+
+
+def run(given: Namespace) -> int:
+    options = flags.pairs("-r", given.read_option)
     with terminal.progress_bar() as progress:
-        result = ckptreg.check(
-            path,
-            src_fmt,
-            src_options=flags.pairs("-r", read_options),
-            rules=rules or (),
-            allow_inf=allow_inf or (),
-            max_memory=max_memory,
-            jobs=jobs,
-            progress=progress,
+        settings = Settings(max_memory=given.max_memory, jobs=given.jobs, progress=progress)
+        result = find_faults(
+            given.path, given.src_fmt, options, given.rules, given.allow_inf, settings
         )
     terminal.say_notes(result.notes)
-    if as_json:
+    if given.json:
         terminal.say_json(result.to_dict())
     elif result.ok:
         read = f"{result.tensors} tensors, {format_size(result.nbytes)}"

@@ -1,109 +1,89 @@
 """`ckptreg convert`."""
 
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Literal
-
-from cyclopts import Parameter
 
 import ckptreg
 from ckptreg.api.reading import Readable, open_checkpoint
 from ckptreg.api.rules import load_rules
-from ckptreg.cli import flags, ranks, terminal
-from ckptreg.cli.fsdp_flags import FsdpFlags
-from ckptreg.cli.transform_flags import TransformFlags
-from ckptreg.engine.settings import DEFAULT_MEMORY, RESUMABLE
+from ckptreg.cli import flags, fsdp_flags, ranks, terminal, transform_flags
+from ckptreg.cli.parser import Parser
+from ckptreg.engine.settings import RESUMABLE
 from ckptreg.errors import OptionError
 from ckptreg.sizes import format_size
 
 
-def convert(
-    src: Annotated[str, Parameter(help="The checkpoint to read. It is never changed.")],
-    dst: Annotated[str, Parameter(help="The file or folder to write.")],
-    /,
-    *,
-    src_fmt: flags.From = None,
-    to: Annotated[
-        str | None, Parameter(help="The format to write. By default, the source's.")
-    ] = None,
-    layout: Annotated[
-        str | None, Parameter(help="The ranks to write for, such as dp=8,tp=2.")
-    ] = None,
-    like: Annotated[
-        str | None,
-        Parameter(help="A checkpoint of the new job, whose format, names and layout to take."),
-    ] = None,
-    like_option: Annotated[
-        list[str] | None, Parameter(help="KEY=VALUE for the template's reader. May be repeated.")
-    ] = None,
-    rules: flags.Rules = None,
-    read_options: flags.ReadOptions = None,
-    write_options: Annotated[
-        list[str] | None,
-        Parameter(name=["-w", "--write-option"], help="KEY=VALUE for the writer. May be repeated."),
-    ] = None,
-    fsdp: FsdpFlags | None = None,
-    changes: TransformFlags | None = None,
-    strict: Annotated[bool, Parameter(help="Refuse if there would be any warning.")] = False,
-    dry_run: Annotated[bool, Parameter(help="Plan and check, but write nothing.")] = False,
-    overwrite: Annotated[bool, Parameter(help="Replace a checkpoint that is at DST.")] = False,
-    resume: Annotated[bool, Parameter(help="Finish an interrupted run, if there is one.")] = False,
-    verify: Annotated[
-        bool, Parameter(help="Read the output back and compare it before publishing.")
-    ] = False,
-    no_fsync: Annotated[
-        bool, Parameter(help="Do not wait for the data to reach the disk.")
-    ] = False,
-    max_memory: flags.MaxMemory = DEFAULT_MEMORY,
-    jobs: flags.Jobs = None,
-    executor: Annotated[
-        Literal["threads", "torchrun", "ray"] | None,
-        Parameter(help="Where the work runs. By default torchrun, under `torchrun -m ckptreg`."),
-    ] = None,
-    as_json: flags.Json = False,
-) -> None:
-    """Convert a checkpoint to another format or layout."""
-    if like is None and like_option:
-        raise OptionError("--like-option is for the template of --like, which is not given.")
-    if like is not None and changes and changes.dtype:
-        raise OptionError("The template decides the dtypes. Leave out --dtype or --like.")
-    fsdp = fsdp or FsdpFlags()
-    template: Readable | None = like
-    if like is not None and like_option:
-        options = flags.pairs("--like-option", like_option)
-        template = open_checkpoint(like, None, options, load_rules(rules or ()))
+def declare(parser: Parser) -> None:
+    parser.value("src", "SRC", "The checkpoint to read. It is never changed.")
+    parser.value("dst", "DST", "The file or folder to write.")
+    flags.declare_source(parser)
+    parser.value("--to", "FMT", "The format to write. By default, the source's.")
+    parser.value("--layout", "AXES", "The ranks to write for, such as dp=8,tp=2.")
+    parser.repeated("-w --write-option", "KEY=VALUE", "An option of the writer.")
+    parser.value("--like", "TEMPLATE", "Take the format, names and layout of this checkpoint.")
+    parser.repeated("--read-like", "KEY=VALUE", "An option of the template's reader.")
+    fsdp_flags.declare(parser)
+    transform_flags.declare(parser)
+    parser.heading("how it runs")
+    parser.switch("--strict", "Refuse if there would be any warning.")
+    parser.switch("--dry-run", "Plan and check, but write nothing.")
+    parser.switch("--overwrite", "Replace a checkpoint that is at DST.")
+    parser.switch("--resume", "Finish an interrupted run, if there is one.")
+    parser.switch("--verify", "Read the output back and compare it before publishing.")
+    parser.switch("--no-fsync", "Do not wait for the data to reach the disk.")
+    flags.declare_resources(parser)
+    about = "threads, torchrun or ray. By default threads, or torchrun if that started it."
+    parser.value("--executor", "NAME", about)
+
+
+def run(given: Namespace) -> int:
+    template = _template(given)
     with (
-        ranks.joined(executor) as chosen,
+        ranks.joined(given.executor) as executor,
         _mentioning_kept_work(),
         terminal.progress_bar() as progress,
     ):
         report = ckptreg.convert(
-            src,
-            dst,
-            src_fmt,
-            to,
-            layout=fsdp.layout(layout),
-            rules=rules or (),
-            src_options=flags.pairs("-r", read_options),
-            dst_options=flags.pairs("-w", write_options),
-            transforms=[*(changes.transforms() if changes else ()), *fsdp.transforms()],
+            given.src,
+            given.dst,
+            given.src_fmt,
+            given.to,
+            layout=fsdp_flags.layout(given),
+            rules=given.rules,
+            src_options=flags.pairs("-r", given.read_option),
+            dst_options=flags.pairs("-w", given.write_option),
+            transforms=[*transform_flags.chosen(given), *fsdp_flags.casts(given)],
             like=template,
-            strict=strict,
-            dry_run=dry_run,
-            overwrite=overwrite,
-            resume=resume,
-            verify=verify,
-            executor=chosen,
-            fsync=not no_fsync,
-            max_memory=max_memory,
-            jobs=jobs,
+            strict=given.strict,
+            dry_run=given.dry_run,
+            overwrite=given.overwrite,
+            resume=given.resume,
+            verify=given.verify,
+            executor=executor,
+            fsync=not given.no_fsync,
+            max_memory=given.max_memory,
+            jobs=given.jobs,
             progress=progress,
         )
     terminal.say_notes(report.notes)
-    if as_json:
+    if given.json:
         terminal.say_json(report.to_dict())
     else:
         _say_report(report)
+    return 0
+
+
+def _template(given: Namespace) -> Readable | None:
+    like: str | None = given.like
+    if like is not None and given.dtype:
+        raise OptionError("The template decides the dtypes. Leave out --dtype or --like.")
+    if not given.read_like:
+        return like
+    if like is None:
+        raise OptionError("--read-like is for the template of --like, which is not given.")
+    options = flags.pairs("--read-like", given.read_like)
+    return open_checkpoint(like, None, options, load_rules(given.rules))
 
 
 @contextmanager

@@ -1,63 +1,60 @@
 """`ckptreg diff`."""
 
+from argparse import Namespace
 from collections import Counter
-from typing import Annotated
-
-from cyclopts import Parameter
 
 import ckptreg
 from ckptreg.api.diffing import Diff
 from ckptreg.api.reading import open_checkpoint
 from ckptreg.api.rules import load_rules
 from ckptreg.cli import flags, terminal
-from ckptreg.engine.settings import DEFAULT_MEMORY
+from ckptreg.cli.parser import Parser
 from ckptreg.sizes import format_size
 
 _MISSING_SHOWN = 10  # for each part: an absent optimizer would bury the differences in values
 
 
-def diff(
-    a: Annotated[str, Parameter(help="One checkpoint.")],
-    b: Annotated[str, Parameter(help="The other, in any format and layout.")],
-    /,
-    *,
-    atol: Annotated[float | None, Parameter(help="Allow this absolute difference.")] = None,
-    rtol: Annotated[float | None, Parameter(help="Allow this difference, relative to B.")] = None,
-    ignore_dtype: Annotated[bool, Parameter(help="Judge two dtypes by their values.")] = False,
-    only: flags.OnlyLabels = None,
-    exclude: flags.ExcludeLabels = None,
-    from_a: Annotated[str | None, Parameter(help="A's format. Detected if not given.")] = None,
-    from_b: Annotated[str | None, Parameter(help="B's format.")] = None,
-    read_a: Annotated[
-        list[str] | None, Parameter(name=["-r", "--read-a"], help="KEY=VALUE for A's reader.")
-    ] = None,
-    read_b: Annotated[list[str] | None, Parameter(help="KEY=VALUE for B's reader.")] = None,
-    rules: flags.Rules = None,
-    max_memory: flags.MaxMemory = DEFAULT_MEMORY,
-    jobs: flags.Jobs = None,
-    as_json: flags.Json = False,
-) -> int:
-    """Compare two checkpoints, bit for bit by default. Exits with 1 if they differ."""
-    splits = load_rules(rules or ())
+def declare(parser: Parser) -> None:
+    parser.value("a", "A", "One checkpoint.")
+    parser.value("b", "B", "The other, in any format and layout.")
+    parser.value("--atol", "X", "Allow this absolute difference.", type=float)
+    parser.value("--rtol", "X", "Allow this difference, relative to B.", type=float)
+    parser.switch("--ignore-dtype", "Judge two dtypes by their values.")
+    flags.declare_scope(parser)
+    parser.value("--from-a", "FMT", "A's format. Detected if not given.")
+    parser.value("--from-b", "FMT", "B's format.")
+    parser.repeated("-r --read-option", "KEY=VALUE", "An option of both readers.")
+    parser.repeated("--read-a", "KEY=VALUE", "An option of A's reader alone.")
+    parser.repeated("--read-b", "KEY=VALUE", "An option of B's reader alone.")
+    flags.declare_rules(parser)
+    flags.declare_resources(parser)
+
+
+def run(given: Namespace) -> int:
+    rules, shared = load_rules(given.rules), flags.pairs("-r", given.read_option)
+    for_a, for_b = flags.pairs("--read-a", given.read_a), flags.pairs("--read-b", given.read_b)
+    a = open_checkpoint(given.a, given.from_a, shared | for_a, rules)
+    b = open_checkpoint(given.b, given.from_b, shared | for_b, rules)
     with terminal.progress_bar() as progress:
         result = ckptreg.diff(
-            open_checkpoint(a, from_a, flags.pairs("--read-a", read_a), splits),
-            open_checkpoint(b, from_b, flags.pairs("--read-b", read_b), splits),
-            atol=atol,
-            rtol=rtol,
-            ignore_dtype=ignore_dtype,
-            only=only or (),
-            exclude=exclude or (),
-            max_memory=max_memory,
-            jobs=jobs,
+            a,
+            b,
+            atol=given.atol,
+            rtol=given.rtol,
+            ignore_dtype=given.ignore_dtype,
+            only=given.only,
+            exclude=given.exclude,
+            max_memory=given.max_memory,
+            jobs=given.jobs,
             progress=progress,
         )
     for message in result.warnings:
         terminal.complain("warning", message)
-    if as_json:
+    if given.json:
         terminal.say_json(result.to_dict())
     else:
-        _say_diff(result, exact=atol is None and rtol is None and not ignore_dtype)
+        exact = given.atol is None and given.rtol is None and not given.ignore_dtype
+        _say_diff(result, exact)
     return 0 if result.equal else 1
 
 

@@ -1,38 +1,47 @@
 """Flags that several commands share."""
 
+from argparse import Namespace
 from collections.abc import Iterable
-from typing import Annotated
 
-from cyclopts import Parameter
-
+from ckptreg.api.reading import open_checkpoint
+from ckptreg.api.rules import load_rules
+from ckptreg.cli.parser import Parser
+from ckptreg.engine.settings import DEFAULT_MEMORY
 from ckptreg.errors import OptionError
-
-From = Annotated[
-    str | None, Parameter(name="--from", help="The source's format. Detected if not given.")
-]
-ReadOptions = Annotated[
-    list[str] | None,
-    Parameter(name=["-r", "--read-option"], help="KEY=VALUE for the reader. May be repeated."),
-]
-Rules = Annotated[
-    str | None,
-    Parameter(help="How tensors are split: a TOML file, or a checkpoint with full shapes."),
-]
-OnlyLabels = Annotated[
-    list[str] | None, Parameter(help="Only what matches a glob, such as model or 'layers.0.*'.")
-]
-ExcludeLabels = Annotated[
-    list[str] | None, Parameter(help="All but what matches a glob, such as extra/rng.")
-]
-MaxMemory = Annotated[str, Parameter(help="The budget for tensor bytes, such as 64M.")]
-Jobs = Annotated[int | None, Parameter(help="Threads. By default one a core, from 2 to 8.")]
-Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
+from ckptreg.state.checkpoint import Checkpoint
 
 
-def pairs(flag: str, given: Iterable[str] | None) -> dict[str, str]:
+def declare_source(parser: Parser) -> None:
+    parser.value("--from", "FMT", "The source's format. Detected if not given.", dest="src_fmt")
+    parser.repeated("-r --read-option", "KEY=VALUE", "An option of the reader.")
+    declare_rules(parser)
+
+
+def declare_rules(parser: Parser) -> None:
+    about = "How tensors are split: a TOML file, or a checkpoint with full shapes."
+    parser.value("--rules", "FILE", about, default=())
+
+
+def declare_scope(parser: Parser) -> None:
+    parser.repeated("--only", "GLOB", "Only what matches, such as model or 'layers.0.*'.")
+    parser.repeated("--exclude", "GLOB", "All but what matches, such as extra/rng.")
+
+
+def declare_resources(parser: Parser) -> None:
+    about = f"The budget for tensor bytes. By default {DEFAULT_MEMORY}."
+    parser.value("--max-memory", "SIZE", about, default=DEFAULT_MEMORY)
+    parser.value("--jobs", "N", "Threads. By default one a core, from 2 to 8.", type=int)
+
+
+def open_source(given: Namespace) -> Checkpoint:
+    options = pairs("-r", given.read_option)
+    return open_checkpoint(given.path, given.src_fmt, options, load_rules(given.rules))
+
+
+def pairs(flag: str, given: Iterable[str]) -> dict[str, str]:
     """The arguments of a repeated `flag KEY=VALUE`."""
     found: dict[str, str] = {}
-    for text in given or ():
+    for text in given:
         key, equals, value = text.partition("=")
         if not equals:
             raise OptionError(f"{flag} takes two sides joined by =, and got {text!r}.")

@@ -1,23 +1,23 @@
 """`ckptreg formats`."""
 
-from typing import Annotated, Any
+from argparse import Namespace
+from typing import Any
 
 import attrs
-from cyclopts import Parameter
 
 import ckptreg
-from ckptreg.cli import flags, terminal
+from ckptreg.cli import terminal
+from ckptreg.cli.parser import Parser
 from ckptreg.errors import OptionError, nearest
 from ckptreg.registry import registry
 
 
-def formats(
-    name: Annotated[str | None, Parameter(help="A format whose options to list.")] = None,
-    /,
-    *,
-    as_json: flags.Json = False,
-) -> None:
-    """List the formats, or one format's options and abilities."""
+def declare(parser: Parser) -> None:
+    parser.value("name", "FMT", "A format whose options to list.", nargs="?")
+
+
+def run(given: Namespace) -> int:
+    name = given.name
     known = {key: found.to_dict() for key, found in ckptreg.formats().items()}
     shown = {
         key: found
@@ -31,7 +31,7 @@ def formats(
         )
     if name and not shown:
         raise OptionError(f"There is no format called {name!r}. {nearest(name, known)}")
-    if as_json:
+    if given.json:
         terminal.say_json({"formats": shown, "broken": [attrs.asdict(plugin) for plugin in broken]})
     elif name:
         for key, found in shown.items():
@@ -40,6 +40,7 @@ def formats(
         terminal.say_table(
             (key, _directions(found), found["summary"]) for key, found in shown.items()
         )
+    return 0
 
 
 def _directions(found: dict[str, Any]) -> str:

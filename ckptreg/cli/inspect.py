@@ -1,14 +1,12 @@
 """`ckptreg inspect`."""
 
+from argparse import Namespace
 from collections import Counter
-from typing import Annotated, Any
-
-from cyclopts import Parameter
+from typing import Any
 
 from ckptreg.api.conventions import recognise
-from ckptreg.api.reading import open_checkpoint
-from ckptreg.api.rules import load_rules
 from ckptreg.cli import flags, terminal
+from ckptreg.cli.parser import Parser
 from ckptreg.errors import some
 from ckptreg.sizes import format_size
 from ckptreg.state import trees
@@ -18,28 +16,24 @@ from ckptreg.state.optimizer import Optimizer
 from ckptreg.state.tensor import Tensor
 
 
-def inspect(
-    path: Annotated[str, Parameter(help="The checkpoint.")],
-    /,
-    *,
-    src_fmt: flags.From = None,
-    read_options: flags.ReadOptions = None,
-    rules: flags.Rules = None,
-    tensors: Annotated[bool, Parameter(help="List every tensor.")] = False,
-    shards: Annotated[bool, Parameter(help="List every tensor with its shards.")] = False,
-    as_json: flags.Json = False,
-) -> None:
-    """Say what a checkpoint holds, from its headers alone."""
-    options = flags.pairs("-r", read_options)
-    checkpoint = open_checkpoint(path, src_fmt, options, load_rules(rules or ()))
+def declare(parser: Parser) -> None:
+    parser.value("path", "PATH", "The checkpoint.")
+    flags.declare_source(parser)
+    parser.switch("--tensors", "List every tensor.")
+    parser.switch("--shards", "List every tensor with its shards.")
+
+
+def run(given: Namespace) -> int:
+    checkpoint = flags.open_source(given)
     summary = _summary(checkpoint)
-    if tensors or shards:
-        summary["tensors"] = {k: _tensor(tensor, shards) for k, tensor in checkpoint.tensors()}
+    if given.tensors or given.shards:
+        summary["tensors"] = {k: _tensor(t, given.shards) for k, t in checkpoint.tensors()}
     terminal.say_notes(note for note in checkpoint.notes if not note.unless_format)
-    if as_json:
+    if given.json:
         terminal.say_json(summary)
     else:
         _say_summary(summary)
+    return 0
 
 
 def _summary(checkpoint: Checkpoint) -> dict[str, Any]:

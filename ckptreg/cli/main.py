@@ -1,40 +1,38 @@
-"""The entry point: it runs one command, and turns every refusal into one line and exit code 2."""
+"""The entry point: it runs one command, and turns every refusal into one line and exit code 2.
+
+A command is a module with `declare(parser)` and `run(given)`. Only the one that is run is imported.
+"""
 
 import os
 import sys
 from collections.abc import Sequence
-
-from cyclopts import App, CycloptsError, Parameter
+from importlib import import_module
+from types import ModuleType
 
 from ckptreg.cli import terminal
-from ckptreg.cli.check import check
-from ckptreg.cli.convert import convert
-from ckptreg.cli.diff import diff
-from ckptreg.cli.digest import digest
-from ckptreg.cli.formats import formats
-from ckptreg.cli.inspect import inspect
-from ckptreg.errors import CkptregError
-from ckptreg.storage.urls import redacted
+from ckptreg.cli.parser import Parser
+from ckptreg.errors import CkptregError, OptionError, nearest
 
 _REFUSED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
-app = App(
-    name="ckptreg",
-    help="Convert training checkpoints between formats and parallel layouts, bit for bit.",
-    help_format="plaintext",
-    default_parameter=Parameter(negative=(), show_default=False),
-    result_action="return_value",
-)
-for command in convert, inspect, check, diff, digest, formats:
-    app.command(command)
+COMMANDS = {
+    "convert": "Convert a checkpoint to another format or layout.",
+    "inspect": "Say what a checkpoint holds, from its headers alone.",
+    "check": "Read all of a checkpoint and list its faults. Exits with 1 if it has any.",
+    "diff": "Compare two checkpoints, bit for bit by default. Exits with 1 if they differ.",
+    "digest": "Hash a checkpoint's tensors, to the same result in any format and layout.",
+    "formats": "List the formats, or one format's options and abilities.",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        code: int | None = app(arguments, exit_on_error=False, print_error=False)
+        code = _run(*arguments)
         sys.stdout.flush()
-    except (CkptregError, CycloptsError) as error:
+    except CkptregError as error:
+        from ckptreg.storage.urls import redacted
+
         message = redacted(str(error))  # it may quote an argument
         terminal.complain("error", message)
         if "--json" in arguments:
@@ -45,4 +43,39 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # `| head` has seen enough; Python would complain again on exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
-    return code or 0
+    return code
+
+
+def parser_of(name: str) -> Parser:
+    parser = Parser(prog=f"ckptreg {name}", description=COMMANDS[name])
+    _command(name).declare(parser)
+    parser.switch("--json", "Print the result as JSON.")
+    return parser
+
+
+def _command(name: str) -> ModuleType:
+    return import_module(f"ckptreg.cli.{name}")
+
+
+def _run(name: str = "--help", *arguments: str) -> int:
+    if name in ("-h", "--help"):
+        _say_help()
+    elif name == "--version":
+        from importlib.metadata import version
+
+        terminal.say(version("ckptreg"))
+    elif name not in COMMANDS:
+        raise OptionError(f"There is no command {name!r}. {nearest(name, COMMANDS)}")
+    elif {"-h", "--help"}.intersection(arguments):
+        parser_of(name).print_help()
+    else:
+        return int(_command(name).run(parser_of(name).parse(arguments)))
+    return 0
+
+
+def _say_help() -> None:
+    terminal.say("usage: ckptreg [--version] COMMAND [--help] ...")
+    terminal.say()
+    terminal.say("Convert training checkpoints between formats and parallel layouts, bit for bit.")
+    terminal.say()
+    terminal.say_table(COMMANDS.items(), 2)

@@ -5,10 +5,11 @@ import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ckptreg.engine.settings import Progress
-from ckptreg.state.notes import Note
+if TYPE_CHECKING:
+    from ckptreg.engine.settings import Progress
+    from ckptreg.state.notes import Note
 
 
 def printable(text: object) -> str:
@@ -24,7 +25,7 @@ def complain(kind: str, text: object) -> None:
     print(f"{kind}: {printable(text)}", file=sys.stderr)
 
 
-def say_notes(notes: Iterable[Note]) -> None:
+def say_notes(notes: Iterable["Note"]) -> None:
     for note in notes:
         complain("note" if note.kind == "info" else "warning", note.message)
 
@@ -50,7 +51,7 @@ def _strict_json(value: Any) -> Any:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress | None]:
+def progress_bar() -> Iterator["Progress | None"]:
     """A bar with rate and time left, if stderr is a terminal."""
     if not sys.stderr.isatty():
         yield None

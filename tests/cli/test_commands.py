@@ -5,6 +5,7 @@ import pty
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 
 import pytest
 
@@ -39,7 +40,13 @@ def test_a_dry_run_lists_the_files_and_writes_nothing(cli, tmp_path):
         ("-w wrappers=kep", "Did you mean 'keep'?"),
         ("-w success=perhaps", "takes true|false"),
         ("-w success", "joined by ="),
-        ("--layuot dp=2", "--layout"),
+        ("--layuot dp=2", "Did you mean '--layout'?"),
+        ("--overwr", "Did you mean '--overwrite'?"),
+        ("--to dcp --to hf", "--to is given twice"),
+        ("--to", "expected one argument"),
+        ("third", "'third' is one argument too many"),
+        ("--jobs many", "invalid int value"),
+        ("--executor rya", "Did you mean 'ray'?"),
         ("--layout dp", "as in dp=8,tp=2"),
         ("--layout dp=0", "positive"),
         ("--layout tp=2", "No rule says how 'tp' splits"),
@@ -54,6 +61,13 @@ def test_a_mistake_gets_one_line_that_helps(cli, tmp_path, arguments, message):
     assert (result.code, result.out, result.err.count("\n")) == (2, "", 1)
     assert message in result.err
     assert not list(tmp_path.iterdir())
+
+
+def test_help_lists_the_commands_and_their_flags(cli):
+    assert "digest" in cli().out == cli("--help").out
+    assert "--keep-dtype GLOB" in cli("convert", "--help").out
+    assert cli("--version").out == f"{version('ckptreg')}\n"
+    assert "Did you mean 'convert'?" in cli("covert", "a", "b").err
 
 
 def test_a_name_that_suggests_another_format_needs_to(cli, tmp_path):

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import ckptreg
-from ckptreg.cli.main import app
+from ckptreg.cli.main import parser_of
 from tests.docs import stand_ins
 from tests.docs.pages import PAGES, ROOT, Page
 
@@ -44,8 +44,8 @@ def test_the_examples_are_found():
 def test_a_command_parses(command):
     words = [word.strip("[]") for word in command.arguments]
     arguments = [PLACEHOLDERS.get(word, word) for word in words]
-    function, *_ = app.parse_args(arguments, exit_on_error=False, print_error=False)
-    assert function.__name__ == arguments[0]
+    given = parser_of(arguments[0]).parse(arguments[1:])
+    assert given.json == ("--json" in arguments)
 
 
 @pytest.fixture

@@ -61,10 +61,10 @@ def test_the_new_job_resumes_with_the_old_ones_next_step(tmp_path, cli, keys):
 
     command = ["convert", tmp_path / "old.pt", tmp_path / "out.pt", "--like", tmp_path / "new.pt"]
     if keys == "names given":
-        assert "--like-option param_names=FILE" in cli(*command).err
+        assert "--read-like param_names=FILE" in cli(*command).err
         names = [name for group in two_groups(new, True) for name, _ in group["params"]]
         (tmp_path / "names.json").write_text(str(names).replace("'", '"'))
-        command += ["--like-option", f"param_names={tmp_path / 'names.json'}"]
+        command += ["--read-like", f"param_names={tmp_path / 'names.json'}"]
     result = cli(*command, "--strict", "--verify")
     assert result.code == 0, result.err
     assert "Hyperparameters from the template: amsgrad, maximize" in result.err
