@@ -34,11 +34,14 @@ class Architecture:
 
     def convention(self, checkpoint: Checkpoint) -> str | None:
         """The convention that fits the model's names best, if it knows most of them."""
-        best = max(self.tables, key=lambda convention: self.coverage(checkpoint, convention))
-        found = [self.tables[best].find(name) for name in checkpoint.model]
+        known = {convention: self.coverage(checkpoint, convention) for convention in self.tables}
+        best = max(known, key=known.__getitem__)
+        if 2 * known[best] <= len(checkpoint.model):
+            return None
+        found = map(self.tables[best].find, checkpoint.model)
         # An embedding and a head prove nothing: all kinds of model call them alike.
         has_layers = any(placeholders(row.weights[0]) for row, _ in filter(None, found))
-        return best if has_layers and 2 * self.coverage(checkpoint, best) > len(found) else None
+        return best if has_layers else None
 
     def settings(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
         """What the family's own files say about the model, under the names of `config.json`."""

@@ -5,7 +5,7 @@ Names are patterns. A placeholder such as `{layer}` stands for a number.
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 
 from attrs import field, frozen
 
@@ -14,9 +14,11 @@ from ckptreg.architecture.operations import Operation
 
 Numbers = Mapping[str, int]
 """A value for each placeholder."""
+Texts = tuple[str, ...]
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_NUMBER = re.compile(r"\{\w+\}|[0-9]+")
+_NUMBER = re.compile(r"(\{\w+\}|[0-9]+)")
+_COUNT = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
 @frozen
@@ -93,21 +95,30 @@ class Patterns:
     """Finds the pattern that a name matches without trying each."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        self._by_outline: dict[str, list[str]] = {}
+        self._by_outline: dict[Texts, list[tuple[str, Texts]]] = {}
         for pattern in patterns:
-            self._by_outline.setdefault(_NUMBER.sub("#", pattern), []).append(pattern)
+            outline, slots = _split_at_numbers(pattern)
+            self._by_outline.setdefault(outline, []).append((pattern, slots))
 
     def find(self, name: str) -> tuple[str, Numbers] | None:
-        for pattern in self._by_outline.get(_NUMBER.sub("#", name), ()):
-            if match := _regex(pattern).fullmatch(name):
-                return pattern, {key: int(text) for key, text in match.groupdict().items()}
+        outline, texts = _split_at_numbers(name)
+        for pattern, slots in self._by_outline.get(outline, ()):
+            numbers = {}
+            for slot, text in zip(slots, texts, strict=True):
+                if slot[0] == "{" and _COUNT.fullmatch(text):
+                    numbers[slot[1:-1]] = int(text)
+                elif slot[0] == "{" or slot != text:
+                    break
+            else:
+                return pattern, numbers
         return None
 
 
-@cache
-def _regex(pattern: str) -> re.Pattern[str]:
-    """Compiled on first use: all families' patterns together would slow every command."""
-    return re.compile(re.sub(r"\\{(\w+)\\}", r"(?P<\1>0|[1-9][0-9]{0,8})", re.escape(pattern)))
+@lru_cache(maxsize=1 << 14)  # every table of every family is asked about each name
+def _split_at_numbers(name: str) -> tuple[Texts, Texts]:
+    """What lies between its numbers and placeholders, and those themselves."""
+    parts = _NUMBER.split(name)
+    return tuple(parts[::2]), tuple(parts[1::2])
 
 
 def placeholders(pattern: str) -> list[str]:

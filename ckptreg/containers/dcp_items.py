@@ -34,6 +34,9 @@ class TensorItem(Deferred):
     length: int
     zstd: bool
 
+    def __hash__(self) -> int:
+        return hash((self.key, self.offset))
+
     def resolve(self) -> Tensor:
         try:
             return _resolve(self)
@@ -56,9 +59,8 @@ def _explain(error: DamagedError, file: Source) -> NoReturn:
 
 
 def _open(key: str, file: Source, offset: int, length: int, zstd: bool, most: int) -> Source:
-    item: Source = file.extent(offset, length, f"{file.name} (item {key})")
-    if length <= _SMALL_ITEM:
-        item = Memory(item.read(), item.name)
+    name, small = f"{file.name} (item {key})", length <= _SMALL_ITEM
+    item = Memory(file.read(offset, length), name) if small else file.extent(offset, length, name)
     return decompressed(item, "zstd", most=most) if zstd else item
 
 

@@ -135,8 +135,9 @@ class _Pickler:
         self.out += pickle.NEWOBJ if record.new else pickle.REDUCE
         if remember:
             self._remember(record)
-        self._items(record.items)
-        self._entries(record.entries)
+        if record.items or record.entries:
+            self._items(record.items)
+            self._entries(record.entries)
         if record.state is not None:
             self.save(record.state)
             self.out += pickle.BUILD
@@ -148,6 +149,7 @@ def _integers(values: tuple[int, ...]) -> bytes:
     return b"".join(map(_integer, values))
 
 
+@lru_cache(maxsize=4096)
 def _integer(value: int) -> bytes:
     if 0 <= value < 256:
         return pickle.BININT1 + bytes([value])
@@ -162,10 +164,11 @@ def _integer(value: int) -> bytes:
 
 
 _TUPLES = (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3, pickle.TUPLE)
+_SIZE, _ORDERED_DICT = Global("torch", "Size"), Global("collections", "OrderedDict")
 _AS_RECORD: dict[type, Callable[[Any], Foreign]] = {
-    Size: lambda size: Global("torch", "Size")(tuple(size)),
+    Size: lambda size: _SIZE(tuple(size)),
     OrderedDict: lambda ordered: Foreign(
-        Global("collections", "OrderedDict"),
+        _ORDERED_DICT,
         state=vars(ordered) or None,
         entries=list(ordered.items()),
     ),

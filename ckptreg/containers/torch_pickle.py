@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import cache
 from operator import index
 from typing import Any
 
@@ -62,6 +63,7 @@ def storage(source: Source, dtype: DType, count: int, big_endian: bool) -> Stora
     return Storage(dtype, whole.shape, base, source, big_endian)
 
 
+@cache
 def _utility(name: str) -> Global:
     return Global("torch._utils", name)
 

@@ -9,6 +9,7 @@ import struct
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ckptreg import limits
@@ -24,9 +25,9 @@ class TruncatedPickleError(DamagedError):
     pass
 
 
-_UINT32 = struct.Struct("<I").unpack_from
 _NUMBERS = {74: struct.Struct("<i"), 71: struct.Struct(">d")}
 _SHORTS = re.compile(rb"(?:M..){1,256}", re.S)
+_LONG_LIST = 256
 _CONSTANTS = {78: None, 136: True, 137: False, 41: ()}
 _KEY_NODES = 1000
 _COPIED = frozenset({list, tuple, Size, dict, OrderedDict, Counter, str, bytes})
@@ -60,6 +61,8 @@ _COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
 
 def _key(key: Any) -> Any:
     """Hashing a tuple recurses without any bound, so a key's size is checked first."""
+    if not isinstance(key, tuple):
+        return key
     pending = [key]
     for _ in range(_KEY_NODES):
         if not pending:
@@ -70,7 +73,7 @@ def _key(key: Any) -> Any:
 
 
 def _sequence(items: Any) -> Any:
-    if not isinstance(items, list | tuple):
+    if not isinstance(items, (list, tuple)):
         raise TypeError("expected a list")
     return items
 
@@ -130,6 +133,20 @@ def _run(
     end, protocol = len(data), 2
     maker = decode = None
     spare = limits.grown(end // 10)  # for calls to copy: a few bytes can ask for another copy
+    # An iterator is much quicker than an index. These methods read it, tell and seek.
+    stream: Any = iter(data)
+    byte, left, seek = stream.__next__, stream.__length_hint__, stream.__setstate__
+    seek(at)
+
+    def take(size: int) -> bytes:
+        if size > (rest := left()):
+            raise StopIteration
+        seek(end - rest + size)
+        return data[end - rest : end - rest + size]
+
+    def line() -> str:
+        at = end - left()
+        return _text(take((data.find(b"\n", at) + 1 or end + 1) - at)[:-1])
 
     def marked() -> list[Any]:
         mark = marks.pop()
@@ -137,40 +154,43 @@ def _run(
         del stack[mark:]
         return items
 
-    try:
-        while True:
-            op = data[at]
-            at += 1
+    with suppress(StopIteration):
+        for op in stream:
             if op == 148:  # MEMOIZE
                 memo[len(memo)] = stack[-1]
             elif op == 104:  # BINGET
-                at += 1
-                push(memo[data[at - 1]])
+                push(memo[byte()])
             elif op == 106:  # LONG_BINGET
-                at += 4
-                push(memo[_UINT32(data, at - 4)[0]])
+                push(memo[byte() | byte() << 8 | byte() << 16 | byte() << 24])
             elif op == 75:  # BININT1
-                at += 1
-                push(data[at - 1])
+                push(byte())
             elif op == 114:  # LONG_BINPUT
-                at += 4
-                memo[_UINT32(data, at - 4)[0]] = stack[-1]
-            elif op == 113:  # BINPUT
-                at += 1
-                memo[data[at - 1]] = stack[-1]
+                memo[byte() | byte() << 8 | byte() << 16 | byte() << 24] = stack[-1]
             elif op == 40:  # MARK
                 marks.append(len(stack))
+            elif op == 134:  # TUPLE2
+                second = pop()
+                stack[-1] = stack[-1], second
             elif op == 133:  # TUPLE1
                 stack[-1] = (stack[-1],)
-            elif op in _CONSTANTS:
-                push(_CONSTANTS[op])
-            elif op in (134, 135):  # TUPLE2, TUPLE3
-                stack[132 - op :] = (tuple(stack[132 - op :]),)
             elif op == 125:  # EMPTY_DICT
                 push({})
+            elif op in _CONSTANTS:
+                push(_CONSTANTS[op])
+            elif op == 82:  # REDUCE
+                if type(args := pop()) is not tuple:
+                    raise TypeError("a call's arguments are not a tuple")
+                if stack[-1] is not maker or maker is None:
+                    decode = calls.get(maker := _maker(stack[-1]))
+                if decode and args and type(args[0]) in _COPIED:
+                    spare -= len(args[0])
+                    if spare < 0:
+                        raise ValueError("it repeats itself into too many objects")
+                made = decode(*args) if decode else NotImplemented
+                stack[-1] = Foreign(maker, args) if made is NotImplemented else made
             elif op == 117:  # SETITEMS
                 items = marked()
-                _set_items(stack[-1], items[::2], items[1::2])
+                _set_items(stack[-1], items)
             elif op == 129:  # NEWOBJ
                 if type(args := pop()) is not tuple:
                     raise TypeError("a call's arguments are not a tuple")
@@ -183,37 +203,25 @@ def _run(
                     raise ValueError("it repeats itself into too many objects")
                 else:
                     _set_attributes(stack[-1], state)
-            elif op == 82:  # REDUCE
-                if type(args := pop()) is not tuple:
-                    raise TypeError("a call's arguments are not a tuple")
-                if stack[-1] is not maker or maker is None:
-                    decode = calls.get(maker := _maker(stack[-1]))
-                if decode and args and type(args[0]) in _COPIED:
-                    spare -= len(args[0])
-                    if spare < 0:
-                        raise ValueError("it repeats itself into too many objects")
-                made = decode(*args) if decode else NotImplemented
-                stack[-1] = Foreign(maker, args) if made is NotImplemented else made
-            elif op == 77:  # BININT2, a run at a time: each rank's DeviceMesh lists all ranks
-                run = _SHORTS.match(data, at - 1)
-                if run is None:
-                    at = end
-                    continue
-                stack += struct.unpack("<" + "xH" * (len(run[0]) // 3), run[0])
-                at = run.end()
-            elif op in _NUMBERS:
-                at += _NUMBERS[op].size
-                push(_NUMBERS[op].unpack_from(data, at - _NUMBERS[op].size)[0])
+            elif op == 113:  # BINPUT
+                memo[byte()] = stack[-1]
+            elif op == 77:  # BININT2
+                push(byte() | byte() << 8)
+                # Many in a row are read at once: each rank's DeviceMesh lists all ranks.
+                if len(stack) > _LONG_LIST and (run := _SHORTS.match(data, end - left())):
+                    stack += struct.unpack("<" + "xH" * (len(run[0]) // 3), take(len(run[0])))
             elif op in _COUNTED:
                 width, parse = _COUNTED[op]
-                first = at + width
-                at = first + int.from_bytes(data[at:first], "little")
-                if at < end:
-                    push(parse(data[first:at]))
+                push(parse(take(byte() if width == 1 else int.from_bytes(take(width), "little"))))
+            elif op in _NUMBERS:
+                push(_NUMBERS[op].unpack(take(_NUMBERS[op].size))[0])
             elif op == 116:  # TUPLE
                 push(tuple(marked()))
             elif op == 81:  # BINPERSID
                 stack[-1] = persistent(stack[-1])
+            elif op == 135:  # TUPLE3
+                third, second = pop(), pop()
+                stack[-1] = stack[-1], second, third
             elif op == 93:  # EMPTY_LIST
                 push([])
             elif op in (97, 101):  # APPEND, APPENDS
@@ -221,24 +229,18 @@ def _run(
                 list.extend(stack[-1].items if type(stack[-1]) is Foreign else stack[-1], items)
             elif op == 115:  # SETITEM
                 value, key = pop(), pop()
-                _set_items(stack[-1], [key], [value])
+                _set_items(stack[-1], [key, value])
             elif op == 99:  # GLOBAL
-                first, middle = at, data.find(b"\n", at)
-                at = data.find(b"\n", middle + 1) + 1 or end
-                if middle < 0 or at >= end:
-                    at = end
-                    continue
-                push(_global(_text(data[first:middle]), _text(data[middle + 1 : at - 1]), protocol))
+                push(_global(line(), line(), protocol))
             elif op == 147:  # STACK_GLOBAL
                 attribute = pop()
                 stack[-1] = _global(stack[-1], attribute, protocol)
             elif op == 149:  # FRAME
-                at += 8
+                take(8)
             elif op == 128:  # PROTO
-                at += 1
-                protocol = data[at - 1]
+                protocol = byte()
             elif op == 46:  # STOP
-                return pop(), at
+                return pop(), end - left()
             elif op == 143:  # EMPTY_SET
                 push(set())
             elif op == 144:  # ADDITEMS
@@ -253,11 +255,9 @@ def _run(
             elif op == 49:  # POP_MARK
                 marked()
             else:
-                raise ValueError(f"opcode {op:#04x} at offset {at - 1} is not of protocol 2 to 5")
-    except (IndexError, struct.error):
-        if at >= end:
-            raise TruncatedPickleError(f"{name} is cut short: its pickle does not end.") from None
-        raise
+                at = end - left() - 1
+                raise ValueError(f"opcode {op:#04x} at offset {at} is not of protocol 2 to 5")
+    raise TruncatedPickleError(f"{name} is cut short: its pickle does not end.")
 
 
 def _global(module: Any, name: Any, protocol: int) -> Global:
@@ -269,17 +269,19 @@ def _global(module: Any, name: Any, protocol: int) -> Global:
 
 
 def _maker(maker: Any) -> Any:
-    if not isinstance(maker, Global | Foreign):
+    if not isinstance(maker, (Global, Foreign)):
         raise TypeError("it calls something that is not callable")
     return maker
 
 
-def _set_items(target: Any, keys: list[Any], values: list[Any]) -> None:
-    if type(target) is Foreign:
-        target.entries += zip(keys, values, strict=True)
-    elif isinstance(target, dict):
-        for key, value in zip(keys, values, strict=True):
-            target[_key(key) if isinstance(key, tuple) else key] = value
+def _set_items(target: Any, items: list[Any]) -> None:
+    """`items` are keys and values in turn."""
+    if isinstance(target, dict):
+        for at in range(0, len(items), 2):
+            key = items[at]
+            target[key if type(key) is str else _key(key)] = items[at + 1]
+    elif type(target) is Foreign:
+        target.entries += zip(items[::2], items[1::2], strict=True)
     else:
         raise TypeError("it sets an item of something that is not a dict")
 

@@ -4,8 +4,10 @@ Options and transforms are never compared: whatever they change shows in the pla
 """
 
 import hashlib
-from collections.abc import Mapping
+import marshal
+from collections.abc import Callable, Mapping
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import attrs
@@ -17,7 +19,9 @@ from ckptreg.state.source import Memory, Source
 from ckptreg.state.tensor import Shard, Tensor
 from ckptreg.storage.local import LocalFile
 
-_PLAIN = frozenset({int, str, bool, float, bytes, range, type(None)})
+_PLAIN = frozenset({int, str, bool, float, bytes, type(None)})
+_WORTH_SHARING = 500
+_WITHOUT_REFERENCES = 2  # later versions of marshal also show which equal values are one object
 
 
 class _Unknowable(Exception):
@@ -46,55 +50,55 @@ def provenance(plan: Plan, sources: Mapping[str, Source]) -> str | None:
         return None
     describe, digest = _Describer(), hashlib.sha256()
     try:
-        digest.update(ascii(sorted(map(describe, sources.values()))).encode())
+        digest.update(b"".join(sorted(map(describe, sources.values()))))
         for file in plan.files:
             for segment in file.segments if isinstance(file, PlannedFile) else ():
                 if isinstance(segment, Tensor):
-                    digest.update(describe(segment).encode())
+                    digest.update(describe(segment))
     except _Unknowable:
         return None
     return digest.hexdigest()
 
 
 class _Describer:
-    """Text for plain data. What many tensors share is described once, and stands as its digest."""
+    """Plain values, or bytes for a record. What tensors share is described once, by a digest."""
 
     def __init__(self) -> None:
-        self._shared: dict[int, tuple[Any, str]] = {}
+        self._shared: dict[int, tuple[Any, bytes]] = {}
 
-    def __call__(self, node: Any) -> str:
+    def __call__(self, node: Any) -> Any:
         kind = type(node)
-        if kind in _PLAIN:
-            return ascii(node)
         if kind is Box:
-            return f"{node.offsets}{node.sizes}"
-        if kind is Shard:
-            return self(node.box) + self(node.data)
+            return node[:]
         if kind is DType:
-            return str(node.name)
+            return node.name
+        if kind is Shard:
+            return node.box[:], self(node.data)
         if known := self._shared.get(id(node)):
             return known[1]
-        if isinstance(node, tuple | list):
-            plain = _PLAIN.issuperset(map(type, node))
-            return ascii(node) if plain else f"({','.join(map(self, node))})"
-        text = self._record(node)
-        if isinstance(node, Source) or len(text) > 500:
-            text = hashlib.sha256(text.encode()).hexdigest()[:32]
-            self._shared[id(node)] = node, text
-        return text
+        if kind is tuple or kind is list:
+            return node if _PLAIN.issuperset(map(type, node)) else list(map(self, node))
+        if kind in _PLAIN:
+            return node
+        data = marshal.dumps(self._fields(node), _WITHOUT_REFERENCES)
+        if len(data) > _WORTH_SHARING or not isinstance(node, Tensor):
+            data = hashlib.sha256(data).digest()[:16]
+            self._shared[id(node)] = node, data
+        return data
 
-    def _record(self, node: Any) -> str:
-        if isinstance(node, Memory):
-            return hashlib.sha256(node.data).hexdigest()
-        if isinstance(node, LocalFile):  # its name is the path as it was typed
-            return ascii((node.absolute_path, node.size, node.modified_ns))
+    def _fields(self, node: Any) -> Any:
         kind: type = type(node)
-        parts = [self(getattr(node, name)) for name in _compared_fields(kind)]
-        return f"{kind.__name__}({','.join(parts)})"
+        if kind is Memory:
+            return node.data
+        if kind is LocalFile:  # its name is the path as it was typed
+            return node.absolute_path, node.size, node.modified_ns
+        fields = _compared_fields(kind)(node)
+        return [each if type(each) in _PLAIN else self(each) for each in fields]
 
 
 @cache
-def _compared_fields(kind: type) -> list[str]:
+def _compared_fields(kind: type) -> Callable[[Any], tuple[Any, ...]]:
     if not attrs.has(kind):
         raise _Unknowable
-    return [field.name for field in attrs.fields(kind) if field.eq]
+    names = [field.name for field in attrs.fields(kind) if field.eq]
+    return attrgetter("__class__.__name__", *names)

@@ -7,6 +7,7 @@ from pathlib import Path
 from attrs import frozen
 
 from ckptreg.errors import DestinationError
+from ckptreg.storage.descriptors import borrow, give_back
 from ckptreg.storage.local import explained
 
 _WORTH_FLUSHING = 256 << 10
@@ -47,12 +48,12 @@ class LocalOutput:
                 elif self.flush_early and done >= _WORTH_FLUSHING and hasattr(os, "posix_fadvise"):
                     os.posix_fadvise(descriptor, offset, done, os.POSIX_FADV_DONTNEED)
             finally:
-                os.close(descriptor)
+                give_back(path, os.O_WRONLY, descriptor)
 
 
 def _open_staged(path: str) -> int:
     try:
-        return os.open(path, os.O_WRONLY)
+        return borrow(path, os.O_WRONLY)
     except FileNotFoundError:
         raise DestinationError(
             f"{path} was removed while it was being written, or {os.uname().nodename} does not "

@@ -1,10 +1,10 @@
 """Workers, and the steps that they run."""
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ckptreg.engine.overflow import Overflows, add_overflows, overflowing
@@ -14,6 +14,7 @@ from ckptreg.state.elementwise import Cast
 from ckptreg.state.gather import Array, Gatherer, bytes_of
 from ckptreg.state.source import Extent, Source
 from ckptreg.state.tensor import Elementwise, Tensor
+from ckptreg.storage.descriptors import kept_open
 
 _WORTH_KEEPING = 64 << 10
 
@@ -81,7 +82,7 @@ class Worker(Gatherer):
         What was read straight into its place has been summed already.
         """
         data, done, total = bytes_of(part), 0, 0
-        start = _address(data) if self._sums else 0
+        start = _address(data) if self._sums and data else 0
         while (known := self._sums.get(start + done)) and done + known[0] <= len(data):
             done, total = done + known[0], crc32_combine(total, known[1], known[0])
         return crc32(data[done:], total)
@@ -93,11 +94,12 @@ class Worker(Gatherer):
 
     def run(self, task: Task) -> Outcome:
         self._record_parts, self._overflows, self._sums = [], {}, {}
-        return Outcome([step.run(self) for step in task], self._record_parts, self._overflows)
+        with kept_open():
+            return Outcome([step.run(self) for step in task], self._record_parts, self._overflows)
 
 
 def _address(buffer: memoryview) -> int:
-    return np.frombuffer(buffer, np.uint8).ctypes.data
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 def require_crc32(record: Extent, found: int) -> None:

@@ -4,14 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from operator import add, le, sub
-
-from attrs import frozen
+from typing import NamedTuple
 
 Shape = tuple[int, ...]
 
 
-@frozen(repr=False)
-class Box:
+class Box(NamedTuple):
+    """A tuple, for quick hashing: a plan has several for each shard."""
+
     offsets: Shape
     sizes: Shape
 
@@ -32,17 +32,25 @@ class Box:
         return tuple(map(slice, self.offsets, self.stops))
 
     def fits(self, shape: Shape) -> bool:
+        offsets, sizes = self
         return (
-            len(self.offsets) == len(self.sizes) == len(shape)
-            and min((0, *self.offsets, *self.sizes)) == 0
-            and all(map(le, map(add, self.offsets, self.sizes), shape))
+            len(offsets) == len(sizes) == len(shape)
+            and min((0, *offsets, *sizes)) == 0
+            and all(map(le, map(add, offsets, sizes), shape))
         )
 
     def intersect(self, other: "Box") -> "Box | None":
         """The elements in both boxes, or None if there are none."""
-        offsets = tuple(map(max, self.offsets, other.offsets))
-        sizes = tuple(map(sub, map(min, self.stops, other.stops), offsets))
-        return Box(offsets, sizes) if min(sizes, default=1) > 0 else None
+        offsets, sizes = [], []
+        for start, size, other_start, other_size in zip(*self, *other, strict=False):
+            stop, other_stop = start + size, other_start + other_size
+            start = start if start > other_start else other_start
+            stop = stop if stop < other_stop else other_stop
+            if stop <= start:
+                return None
+            offsets.append(start)
+            sizes.append(stop - start)
+        return Box(tuple(offsets), tuple(sizes))
 
     def hull(self, other: "Box") -> "Box":
         """The smallest box that holds both."""

@@ -1,6 +1,7 @@
 """Which elements of a tensor each rank holds."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from attrs import frozen
@@ -10,6 +11,8 @@ from ckptreg.state.tensor import Tensor
 
 if TYPE_CHECKING:
     from ckptreg.state.layout import Layout, Split
+
+Runs = tuple[tuple[int, int], ...]
 
 
 @frozen
@@ -29,7 +32,7 @@ class Cut:
         whole = Box.whole(self.shape)
         pairs = [(whole, whole)]
         for dim, runs in enumerate(self._runs(rank)):
-            if runs != [(0, self.shape[dim])]:
+            if runs != ((0, self.shape[dim]),):
                 pairs = [
                     (box.along(dim, offset, size), local.along(dim, at, size))
                     for box, local in pairs
@@ -40,26 +43,33 @@ class Cut:
     def local(self, tensor: Tensor, rank: int) -> Tensor:
         """What `rank` holds of `tensor`."""
         for dim, runs in enumerate(self._runs(rank)):
-            tensor = Tensor.concat([tensor.narrow(dim, *run) for run in runs], dim)
+            if runs != ((0, tensor.shape[dim]),):
+                tensor = Tensor.concat([tensor.narrow(dim, *run) for run in runs], dim)
         return tensor
 
-    def _runs(self, rank: int) -> list[list[tuple[int, int]]]:
-        """For each dim, the offsets and sizes held. There is always one, be it empty."""
-        coordinate = self.layout.coordinate(rank)
-        held = [[(0, length)] for length in self.shape]
-        for axis, split in self.splits:
-            runs, kept, start = held[split.dim], [], 0
-            length = sum(size for _, size in runs)
-            for share in split.sections:
-                section = length * share // sum(split.sections)
-                skip, size = chunk(section, self.layout.axes[axis], coordinate[axis])
-                kept += _part_of_runs(runs, start + skip, start + skip + size)
-                start += section
-            held[split.dim] = kept or [(self.shape[split.dim], 0)]
-        return held
+    def _runs(self, rank: int) -> tuple[Runs, ...]:
+        at, axes = self.layout.coordinate(rank), self.layout.axes
+        steps = [(each.dim, tuple(each.sections), axes[a], at[a]) for a, each in self.splits]
+        return _held(tuple(self.shape), *steps)
 
 
-def _numbered(runs: list[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
+@lru_cache(maxsize=4096)  # a model has few shapes, and many tensors and slots of each
+def _held(shape: Shape, *steps: tuple[int, tuple[int, ...], int, int]) -> tuple[Runs, ...]:
+    """For each dim, the offsets and sizes held. There is always one, be it empty."""
+    held: list[Runs] = [((0, length),) for length in shape]
+    for dim, sections, count, index in steps:
+        runs, kept, start = held[dim], [], 0
+        length = sum(size for _, size in runs)
+        for share in sections:
+            section = length * share // sum(sections)
+            skip, size = chunk(section, count, index)
+            kept += _part_of_runs(runs, start + skip, start + skip + size)
+            start += section
+        held[dim] = tuple(kept) or ((shape[dim], 0),)
+    return tuple(held)
+
+
+def _numbered(runs: Runs) -> Iterator[tuple[int, int, int]]:
     """Each run's position in the joined runs, its offset and its size."""
     at = 0
     for offset, size in runs:
@@ -67,6 +77,6 @@ def _numbered(runs: list[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
         at += size
 
 
-def _part_of_runs(runs: list[tuple[int, int]], start: int, stop: int) -> list[tuple[int, int]]:
+def _part_of_runs(runs: Runs, start: int, stop: int) -> list[tuple[int, int]]:
     clipped = ((o - at, max(at, start), min(at + n, stop)) for at, o, n in _numbered(runs))
     return [(shift + low, high - low) for shift, low, high in clipped if low < high]

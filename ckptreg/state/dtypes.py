@@ -1,5 +1,6 @@
 """Element types, under torch's names, without importing torch."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from attrs import frozen
@@ -9,14 +10,19 @@ from ckptreg.errors import UnsupportedError, nearest
 Kind = Literal["float", "complex", "int", "uint", "bool", "opaque"]
 
 
-@frozen(repr=False)
+@frozen(repr=False, eq=False)
 class DType:
+    """There is one object for each, so they compare by identity, which is quick."""
+
     name: str
     itemsize: int
     kind: Kind
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> tuple[Callable[[object], "DType"], tuple[str]]:
+        return as_dtype, (self.name,)
 
 
 _ITEMSIZES: dict[Kind, dict[str, int]] = {

@@ -148,6 +148,11 @@ class Layout:
 
     def placements(self, name: str, ndim: int) -> dict[str, Split | None]:
         """How each axis of its mesh, in mesh order, places the tensor called `name`."""
+        if (name, ndim) not in self._placed:
+            self._placed[name, ndim] = self._place(name, ndim)
+        return dict(self._placed[name, ndim])
+
+    def _place(self, name: str, ndim: int) -> dict[str, Split | None]:
         self.require_rules([name])
         stated, mesh = self._stated(name)
         placed = {}
@@ -252,6 +257,10 @@ class Layout:
 
     @cached_property
     def _matches(self) -> dict[str, list[Rule]]:
+        return {}
+
+    @cached_property
+    def _placed(self) -> dict[tuple[str, int], dict[str, Split | None]]:
         return {}
 
     @cached_property

@@ -257,7 +257,7 @@ class Sharded(Tensor):
         for shard in self.pieces:
             if not shard.box.fits(self.shape):
                 return f"rank {shard.rank}'s shard {shard.box} lies outside it"
-            if shard.data.shape != shard.box.sizes or shard.data.dtype != self.dtype:
+            if shard.data.shape != shard.box.sizes or shard.data.dtype is not self.dtype:
                 return f"rank {shard.rank} holds {shard.data} for {self.dtype} {shard.box}"
         return self.tiling.fault()
 
@@ -334,7 +334,7 @@ def checked_shape(shape: Sequence[int], dtype: DType, name: str) -> Shape:
 def view_key(tensor: Tensor) -> Hashable | None:
     """A key that tensors share when they are the same stored bytes. None if it stores none."""
     inner = tensor
-    while inner.numel and isinstance(inner, Derived | Sharded):
+    while inner.numel and isinstance(inner, (Derived, Sharded)):
         inner = (
             inner.base
             if isinstance(inner, Derived)
@@ -374,7 +374,7 @@ def _is_one_run(box: Box, shape: Shape) -> bool:
 
 def _joins_views_on_dim_0(tensor: Sharded) -> bool:
     # Stored shards stay joined: a block may span many of them, and the plan stays small.
-    return isinstance(tensor.pieces[0].data, Slice | Reshape) and all(
+    return isinstance(tensor.pieces[0].data, (Slice, Reshape)) and all(
         box.sizes[1:] == tensor.shape[1:] for box in tensor.owners
     )
 
@@ -392,7 +392,7 @@ def replicas(tensor: Tensor, seen: set[int] | None = None) -> Iterator[tuple[Sha
     seen.add(id(tensor))
     unique = len(tensor.owners) == len(tensor.pieces)
     for shard in tensor.pieces:
-        if isinstance(shard.data, Derived | Sharded):
+        if isinstance(shard.data, (Derived, Sharded)):
             yield from replicas(shard.data, seen)
         if not unique and shard.box.numel and (owner := tensor.owners[shard.box]) is not shard:
             yield owner, shard

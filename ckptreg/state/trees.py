@@ -14,6 +14,7 @@ from ckptreg.state.tensor import Tensor
 
 Path = tuple[Any, ...]
 
+_PARENTS = (dict, list, tuple, Foreign)
 # Besides tensors and plain containers, `torch.load(weights_only=True)` accepts these.
 _HARMLESS = {
     *(Global("torch", name) for name in [*DTYPES, "device"]),
@@ -54,15 +55,14 @@ def walk(tree: Any) -> Iterator[tuple[Path, Any]]:
         if len(path) > limits.NESTING:
             raise UnsupportedError(f"{dotted(path[:5])} is nested over {limits.NESTING} deep.")
         yield path, node
+        if not isinstance(node, _PARENTS) or id(node) in entered:
+            continue
         if isinstance(node, Foreign):
-            if id(node) in entered:
-                continue
             entered.add(id(node))
-        if isinstance(node, dict | list | tuple | Foreign):
-            spare -= 1 if isinstance(node, Foreign) else len(node)
-            if spare < 0:
-                raise UnsupportedError(f"The saved state has over {limits.TREE_NODES} objects.")
-            pending += reversed([((*path, key), child) for key, child in children(node)])
+        spare -= 1 if isinstance(node, Foreign) else len(node)
+        if spare < 0:
+            raise UnsupportedError(f"The saved state has over {limits.TREE_NODES} objects.")
+        pending += reversed([((*path, key), child) for key, child in children(node)])
 
 
 def tensors(tree: Any) -> Iterator[tuple[Path, Tensor]]:
@@ -89,8 +89,8 @@ def foreign_names(tree: Any) -> list[str]:
             found.add(str(node))
         elif isinstance(node, frozenset):
             found.add("builtins.frozenset")
-        if isinstance(node, dict | set | frozenset):
-            found.update(*(foreign_names(key) for key in node if not isinstance(key, str | int)))
+        if isinstance(node, (dict, set, frozenset)):
+            found.update(*(foreign_names(key) for key in node if not isinstance(key, (str, int))))
     return sorted(found)
 
 

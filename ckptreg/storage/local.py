@@ -1,7 +1,7 @@
 """The local file system.
 
 Reads are explicit, never through mmap, whose page faults are very slow on network file systems.
-A file is opened for each read, so thousands of rank files need no descriptors between reads.
+A file holds no descriptor, so there may be thousands.
 """
 
 import os
@@ -14,6 +14,7 @@ from attrs import frozen
 
 from ckptreg.errors import DamagedError, NotFoundError, StorageError
 from ckptreg.state.source import Source
+from ckptreg.storage.descriptors import borrow, give_back
 from ckptreg.storage.store import Store
 
 
@@ -42,13 +43,13 @@ class LocalFile(Source):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         try:
-            descriptor = os.open(self.absolute_path, os.O_RDONLY)
+            descriptor = borrow(self.absolute_path, os.O_RDONLY)
             try:
                 while buffer and (count := os.preadv(descriptor, [buffer], offset)):
                     buffer, offset = buffer[count:], offset + count
                 now = os.fstat(descriptor)
             finally:
-                os.close(descriptor)
+                give_back(self.absolute_path, os.O_RDONLY, descriptor)
         except OSError as error:
             raise _explain(error, "read", self.name) from error
         if buffer or (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns):

@@ -14,6 +14,7 @@ from attrs import evolve, field, frozen
 from ckptreg import limits
 from ckptreg.errors import CkptregError, DamagedError, NotFoundError, OptionError
 from ckptreg.state.source import Source
+from ckptreg.storage.descriptors import kept_open
 from ckptreg.storage.local import LocalStore
 from ckptreg.storage.store import Store, split_parent
 from ckptreg.storage.urls import Url, is_url, redacted
@@ -122,7 +123,8 @@ class Location:
 
         def attempt(index: int, item: T) -> Any:
             try:
-                return function(item) if len(errors) < _MOST_ERRORS else None
+                with kept_open():
+                    return function(item) if len(errors) < _MOST_ERRORS else None
             except (DamagedError, NotFoundError) as error:
                 errors[index] = error
 

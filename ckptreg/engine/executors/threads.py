@@ -7,12 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from queue import SimpleQueue
 
-from ckptreg.engine.executor import Executor, Finished, batched
+from ckptreg.engine.executor import STEP_COST, Executor, Finished, thread_tasks
 from ckptreg.engine.settings import Settings
 from ckptreg.engine.worker import Outcome, Step, Worker
 
 _TASKS_AHEAD = 4
-_MANY_STEPS = 32  # in one task, so each is tiny
+_MANY_STEPS = 32
+_TINY = 3 * STEP_COST
 
 
 class _Turns:
@@ -42,14 +43,16 @@ class Threads(Executor):
         def run(task: range) -> tuple[range, Outcome]:
             if not hasattr(local, "worker"):
                 local.worker = Worker(settings.block_bytes)
-            with turns.take() if len(task) >= _MANY_STEPS else nullcontext():
-                return task, local.worker.run(steps[task.start : task.stop])
+            own = steps[task.start : task.stop]
+            tiny = len(own) >= _MANY_STEPS and sum(step.nbytes for step in own) < len(own) * _TINY
+            with turns.take() if tiny else nullcontext():
+                return task, local.worker.run(own)
 
         pool = ThreadPoolExecutor(settings.workers, "ckptreg")
         finished: SimpleQueue[Future[tuple[range, Outcome]]] = SimpleQueue()
         running, most = 0, _TASKS_AHEAD * settings.workers
         try:
-            for task in batched(steps, settings.block_bytes):
+            for task in thread_tasks(steps, settings):
                 pool.submit(run, task).add_done_callback(finished.put)
                 running += 1
                 while running > most or not finished.empty():
