@@ -6,7 +6,6 @@ from typing import Any
 
 from attrs import field, frozen
 
-from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.notes import Comparison, Note
 from ckptreg.state.tensor import Tensor
 
@@ -68,11 +67,8 @@ class Plan:
     """Whether other checkpoints commonly lie in the folder, so that only a clash needs consent."""
     notes: Sequence[Note] = ()
     comparisons: Sequence[Comparison] = ()
-    holds: Checkpoint | None = None
-    """What the format's reader will find, if the writer renames, reshapes or drops anything.
-    `verify` compares the output with this, and by default with what the writer was given."""
     read_options: Mapping[str, Any] = field(factory=dict)
-    """What that reader must be told, because the files do not say."""
+    """What `verify` must tell the format's reader, because the files do not say."""
 
 
 @frozen(kw_only=True)

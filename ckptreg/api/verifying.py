@@ -26,7 +26,7 @@ _SHOWN = 10
 class Verifier:
     def __init__(self, planned: Planned, writer: Writer) -> None:
         self._planned, self._format = planned, writer.name
-        self._expected = planned.plan.holds or planned.checkpoint
+        self._expected = planned.checkpoint
         try:
             self._reader = registry().reader_for(writer)
         except CkptregError as error:

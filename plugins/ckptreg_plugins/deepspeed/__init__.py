@@ -8,9 +8,12 @@ latest_universal, TAG/zero/NAME/SLOT.pt                    a universal checkpoin
 """
 
 from ckptreg import toolkit as kit
-from ckptreg_plugins.deepspeed.reader import ZeroReader
-from ckptreg_plugins.deepspeed.universal import UniversalReader, UniversalWriter
-from ckptreg_plugins.deepspeed.writer import ZeroWriter
+from ckptreg_plugins.deepspeed.formats import (
+    UniversalReader,
+    UniversalWriter,
+    ZeroReader,
+    ZeroWriter,
+)
 
 
 @kit.hookimpl

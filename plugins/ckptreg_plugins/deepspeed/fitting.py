@@ -9,8 +9,9 @@ from attrs import evolve
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Note, Optimizer
 from ckptreg_plugins.deepspeed import folder, model_files, optimizers
+from ckptreg_plugins.deepspeed.formats import SaveOptions
 from ckptreg_plugins.deepspeed.model_files import Saved
-from ckptreg_plugins.deepspeed.roles import Roles, SaveOptions, with_roles
+from ckptreg_plugins.deepspeed.roles import Roles, with_roles
 
 
 def fit(checkpoint: Checkpoint, options: SaveOptions) -> Checkpoint:

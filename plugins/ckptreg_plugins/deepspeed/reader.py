@@ -6,8 +6,9 @@ from typing import Any
 from attrs import evolve, frozen
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Checkpoint, Location, Match, Note, Optimizer, Tensor
+from ckptreg.toolkit import Checkpoint, Location, Note, Optimizer, Tensor
 from ckptreg_plugins.deepspeed import folder
+from ckptreg_plugins.deepspeed.formats import ReadOptions
 from ckptreg_plugins.deepspeed.model_files import ModelFiles, load_rank_file, require_same
 from ckptreg_plugins.deepspeed.optimizers import named_optimizer
 from ckptreg_plugins.deepspeed.partitions import FlatGroup, SlicedGroup, WholeGroup, Zero
@@ -16,37 +17,19 @@ _WEIGHTS_ALONE = "-r optimizer=false reads the weights alone."
 _TELLING = 8  # elements, from which values that agree are no coincidence
 
 
-@frozen(kw_only=True)
-class ReadOptions:
-    tag: str | None = kit.option(None, "The save to read. By default, the one that `latest` names.")
-    optimizer: bool = kit.option(True, "Read the optimizer. If false, its state may be unreadable.")
-    param_names: Sequence[str] | None = kit.option(
-        None, "Names for the optimizer of a run without ZeRO.", kit.load_param_names
-    )
-
-
-class ZeroReader(kit.Reader):
-    """A DeepSpeed save of ZeRO stage 1, 2 or 3."""
-
-    name = folder.ZERO.name
-    Options = ReadOptions
-
-    def detect(self, location: Location) -> Match | None:
-        return folder.ZERO.detect(location)
-
-    def read(self, location: Location, options: ReadOptions) -> Checkpoint:
-        save = folder.ZERO.find(location, options.tag)
-        model = ModelFiles.load(save)
-        with kit.parsing(save, "a DeepSpeed checkpoint"):
-            found = kit.find_rank_files(save, folder.OPTIMIZER_FILE)
-            if not (found or model.sliced) or not (options.optimizer or model.sliced):
-                return _without_partitions(model, options)
-            if not model.param_shapes:
-                return model.checkpoint({}, None, model.settings(model.first.get("ds_config")))
-            partitions = _Partitions.load(model, found)
-            masters, zero = partitions.masters(), partitions.settings()
-            optimizer = partitions.optimizer(masters, zero) if options.optimizer else None
-            return model.checkpoint(masters, optimizer, zero)
+def read(location: Location, options: ReadOptions) -> Checkpoint:
+    save = folder.ZERO.find(location, options.tag)
+    model = ModelFiles.load(save)
+    with kit.parsing(save, "a DeepSpeed checkpoint"):
+        found = kit.find_rank_files(save, folder.OPTIMIZER_FILE)
+        if not (found or model.sliced) or not (options.optimizer or model.sliced):
+            return _without_partitions(model, options)
+        if not model.param_shapes:
+            return model.checkpoint({}, None, model.settings(model.first.get("ds_config")))
+        partitions = _Partitions.load(model, found)
+        masters, zero = partitions.masters(), partitions.settings()
+        optimizer = partitions.optimizer(masters, zero) if options.optimizer else None
+        return model.checkpoint(masters, optimizer, zero)
 
 
 def _without_partitions(model: ModelFiles, options: ReadOptions) -> Checkpoint:

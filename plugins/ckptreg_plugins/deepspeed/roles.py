@@ -5,36 +5,17 @@ state dict does not tell them apart.
 import fnmatch
 import re
 from collections.abc import Callable, Collection
-from typing import Literal
 
 from attrs import evolve, frozen
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Optimizer, Tensor
+from ckptreg_plugins.deepspeed.formats import SaveOptions
 from ckptreg_plugins.deepspeed.model_files import Saved
 
 _KEY = "deepspeed roles"
 _USUAL_PARAMETER = re.compile(r"(.*[._])?(weight|bias)(_[a-z]+_l\d+.*)?")
 _USUAL_BUFFER = re.compile(r"(.*[._])?(running_mean|running_var|inv_freq|mask|freqs_cis)")
-
-
-@frozen(kw_only=True)
-class SaveOptions:
-    tag: str | None = kit.option(
-        None, "The save's folder. By default the source's, or global_step and the step."
-    )
-    unused: tuple[str, ...] = kit.option(
-        (), "Globs of parameters that have no state yet but are not frozen. Theirs is zero."
-    )
-    frozen: tuple[str, ...] = kit.option(
-        (), "Globs of the frozen parameters, where no optimizer state shows them."
-    )
-    buffers: tuple[str, ...] | None = kit.option(
-        None, "Globs of the buffers. By default, as in the source, or else told by name."
-    )
-    wrappers: Literal["keep", "strip"] | None = kit.option(
-        None, "Name segments such as _orig_mod. By default they are kept only from DeepSpeed."
-    )
 
 
 @frozen

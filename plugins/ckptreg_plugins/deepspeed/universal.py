@@ -10,53 +10,39 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import evolve
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Checkpoint, Location, Match, Note, Plan, PlannedFile, Target, Tensor
+from ckptreg.toolkit import Checkpoint, Location, Note, Plan, PlannedFile, Target, Tensor
 from ckptreg_plugins.deepspeed import fitting, folder, model_files, optimizers
+from ckptreg_plugins.deepspeed.formats import FILE_NAME, UniversalReadOptions
 from ckptreg_plugins.deepspeed.model_files import ModelFiles, planned
 from ckptreg_plugins.deepspeed.partitions import Shapes
-from ckptreg_plugins.deepspeed.roles import Roles, SaveOptions
+from ckptreg_plugins.deepspeed.roles import Roles
 
 _GLOBAL_STATE = "zero/optimizer_state.pt"
 _MASTER = "fp32"
-_FILE_NAME = r"(?!\.|optimizer_state\.pt$)[^/\0]+"
 
 
-@frozen(kw_only=True)
-class ReadOptions:
-    tag: str | None = kit.option(None, "The save to read. By default, `latest_universal` names it.")
-
-
-class UniversalReader(kit.Reader):
-    """DeepSpeed's universal checkpoint."""
-
-    name = folder.UNIVERSAL.name
-    Options = ReadOptions
-
-    def detect(self, location: Location) -> Match | None:
-        return folder.UNIVERSAL.detect(location)
-
-    def read(self, location: Location, options: ReadOptions) -> Checkpoint:
-        save = folder.UNIVERSAL.find(location, options.tag)
-        model = ModelFiles.load(save, either=True)
-        with kit.parsing(save, "a universal checkpoint"):
-            wrapper = kit.load_torch_save((save / _GLOBAL_STATE).open())
-            inner = wrapper.get("optimizer_state_dict", {}).get("state", {})
-            state: dict[str, dict[str, Any]] = {}
-            for index, shapes in enumerate(model.param_shapes):
-                state |= _group_state(save, shapes, inner.get(index, {}).get("step"))
-            masters = {name: slots["master"] for name, slots in state.items()}
-            zero = model.settings(model.first.get("ds_config"))
-            if zero.round_robin_gradients and not model.sliced and model.world_size > 1:
-                _refuse_scrambled(model, masters)
-            optimizer = None
-            if groups := wrapper.get("param_groups"):
-                optimizer = optimizers.named_optimizer(
-                    state, groups, model.param_shapes, wrapper, zero, model.world_size
-                )
-            return evolve(model.checkpoint(masters, optimizer, zero), layout=None)
+def read(location: Location, options: UniversalReadOptions) -> Checkpoint:
+    save = folder.UNIVERSAL.find(location, options.tag)
+    model = ModelFiles.load(save, either=True)
+    with kit.parsing(save, "a universal checkpoint"):
+        wrapper = kit.load_torch_save((save / _GLOBAL_STATE).open())
+        inner = wrapper.get("optimizer_state_dict", {}).get("state", {})
+        state: dict[str, dict[str, Any]] = {}
+        for index, shapes in enumerate(model.param_shapes):
+            state |= _group_state(save, shapes, inner.get(index, {}).get("step"))
+        masters = {name: slots["master"] for name, slots in state.items()}
+        zero = model.settings(model.first.get("ds_config"))
+        if zero.round_robin_gradients and not model.sliced and model.world_size > 1:
+            _refuse_scrambled(model, masters)
+        optimizer = None
+        if groups := wrapper.get("param_groups"):
+            optimizer = optimizers.named_optimizer(
+                state, groups, model.param_shapes, wrapper, zero, model.world_size
+            )
+        return evolve(model.checkpoint(masters, optimizer, zero), layout=None)
 
 
 def _group_state(save: Location, shapes: Shapes, step: Any) -> dict[str, dict[str, Any]]:
@@ -101,57 +87,39 @@ def _refuse_scrambled(model: ModelFiles, masters: Mapping[str, Tensor]) -> None:
         )
 
 
-class UniversalWriter(kit.Writer):
-    name = folder.UNIVERSAL.name
-    Options = SaveOptions
-    abilities = kit.Abilities(
-        optimizer=True,
-        extra=True,
-        ties=True,
-        slots="masters",
-        empty_groups=False,
-        adds=("extra/global_steps", "extra/skipped_steps"),
-        names=_FILE_NAME,
-    )
-
-    def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
-        return fitting.fit(checkpoint, target.options)
-
-    def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
-        tag = fitting.tag_of(checkpoint, target, "_universal")
-        checkpoint = fitting.under_saved_names(checkpoint, target.options)
-        roles, model = Roles.of(checkpoint), checkpoint.model
-        state, wrapper = _saved_state(checkpoint, roles)
-        files = [
-            PlannedFile(
-                f"{tag}/zero/{_file_name(name)}/{_file_name(slot)}.pt", kit.plan_torch_save(tree)
-            )
-            for name, slots in state.items()
-            for slot, tree in slots.items()
-        ]
-        files.append(PlannedFile(f"{tag}/{_GLOBAL_STATE}", kit.plan_torch_save(wrapper)))
-
-        # Each stage looks for a model file of its own name. One copy of the weights is enough.
-        shapes = [{name: model[name].shape for name in names} for names in roles.groups]
-        whole = model_files.model_tree(checkpoint, shapes, roles.frozen, world_size=1)
-        lean: dict[str, Any] = dict(whole, frozen_param_shapes=None, frozen_param_fragments={})
-        files += [
-            planned(
-                tag, "zero_pp_rank_0_mp_rank_00_model_states", model_files.sliced_tree(lean, 0)
-            ),
-            planned(tag, "mp_rank_00_model_states", whole),
-            fitting.tracker(folder.UNIVERSAL, tag),
-        ]
-        return Plan(
-            files,
-            replaces=f"{re.escape(tag)}/({folder.ANY_FILE}|zero/.*)",
-            shares_folder=True,
-            notes=list(_advice(checkpoint, roles)),
+def plan(checkpoint: Checkpoint, target: Target) -> Plan:
+    tag = fitting.tag_of(checkpoint, target, "_universal")
+    checkpoint = fitting.under_saved_names(checkpoint, target.options)
+    roles, model = Roles.of(checkpoint), checkpoint.model
+    state, wrapper = _saved_state(checkpoint, roles)
+    files = [
+        PlannedFile(
+            f"{tag}/zero/{_file_name(name)}/{_file_name(slot)}.pt", kit.plan_torch_save(tree)
         )
+        for name, slots in state.items()
+        for slot, tree in slots.items()
+    ]
+    files.append(PlannedFile(f"{tag}/{_GLOBAL_STATE}", kit.plan_torch_save(wrapper)))
+
+    # Each stage looks for a model file of its own name. One copy of the weights is enough.
+    shapes = [{name: model[name].shape for name in names} for names in roles.groups]
+    whole = model_files.model_tree(checkpoint, shapes, roles.frozen, world_size=1)
+    lean: dict[str, Any] = dict(whole, frozen_param_shapes=None, frozen_param_fragments={})
+    files += [
+        planned(tag, "zero_pp_rank_0_mp_rank_00_model_states", model_files.sliced_tree(lean, 0)),
+        planned(tag, "mp_rank_00_model_states", whole),
+        fitting.tracker(folder.UNIVERSAL, tag),
+    ]
+    return Plan(
+        files,
+        replaces=f"{re.escape(tag)}/({folder.ANY_FILE}|zero/.*)",
+        shares_folder=True,
+        notes=list(_advice(checkpoint, roles)),
+    )
 
 
 def _file_name(name: str) -> str:
-    if not re.fullmatch(_FILE_NAME, name) or len(name.encode()) > 250:
+    if not re.fullmatch(FILE_NAME, name) or len(name.encode()) > 250:
         raise kit.UnsupportedError(
             f"A universal checkpoint names files after parameters and slots, and {name!r:.80} "
             "cannot be a file's name. Use --rename, or --to deepspeed."

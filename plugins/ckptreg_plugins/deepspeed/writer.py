@@ -2,115 +2,68 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import attrs
-from attrs import evolve, frozen
+from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Note, Plan, Target, Tensor
 from ckptreg_plugins.deepspeed import fitting, folder, model_files, optimizers
+from ckptreg_plugins.deepspeed.formats import WriteOptions
 from ckptreg_plugins.deepspeed.model_files import Saved, planned
 from ckptreg_plugins.deepspeed.partitions import FlatGroup, SlicedGroup, WholeGroup, Zero
-from ckptreg_plugins.deepspeed.roles import Roles, SaveOptions
+from ckptreg_plugins.deepspeed.roles import Roles
 
 _FRAGMENT = kit.Global("deepspeed.utils.tensor_fragment", "fragment_address")
 
 
-@frozen(kw_only=True)
-class WriteOptions(SaveOptions):
-    stage: Literal[1, 2, 3] | None = kit.option(
-        None, "The ZeRO stage of the job that will resume. By default the source's, or 2."
-    )
-    sub_group_size: float | None = kit.option(
-        None, "That job's setting, under stage 3. By default the source's, or 1e9."
-    )
-    round_robin_gradients: bool | None = kit.option(
-        None, "That job's setting, under stages 1 and 2. By default the source's, or false."
-    )
-    parameter_alignment: bool | None = kit.option(
-        None, "That job's setting, under stages 1 and 2. By default the source's, or false."
-    )
-    loss_scale: float | None = kit.option(
-        None, "Start a new loss scaler: 0 is dynamic. Stage 3 needs one if the source has none."
-    )
-
-    def __attrs_post_init__(self) -> None:
-        if self.sub_group_size is not None and not 1 <= self.sub_group_size < 2**63:
-            raise ValueError("sub_group_size must be a positive number")
-        if self.loss_scale is not None and not self.loss_scale >= 0:
-            raise ValueError("loss_scale cannot be negative")
-
-
-class ZeroWriter(kit.Writer):
-    name = folder.ZERO.name
-    Options = WriteOptions
-    abilities = kit.Abilities(
-        optimizer=True,
-        extra=True,
-        rank_state=True,
-        ties=True,
-        axes=frozenset({"dp"}),
-        slots="masters",
-        empty_groups=False,
-        adds=(
-            "extra/global_steps",
-            "extra/skipped_steps",
-            "optim_extra/*loss_scale*",
-            "optim_extra/overflow",
-        ),
-        options={"stage": 3},
-    )
-
-    def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
-        zero = _settings(checkpoint, target.options)
-        if zero.stage < 3 and checkpoint.rank_state:
-            message = (
-                f"ZeRO {zero.stage} cannot hold the state of each rank: only rank 0's is kept."
-            )
-            checkpoint = evolve(
-                checkpoint,
-                extra=kit.with_rank_state(checkpoint.extra, checkpoint, 0),
-                rank_state=(),
-                notes=(*checkpoint.notes, Note("dropped", message)),
-            )
-        checkpoint = _with_loss_scaler(
-            fitting.fit(checkpoint, target.options), zero, target.options
+def fit(checkpoint: Checkpoint, target: Target) -> Checkpoint:
+    zero = _settings(checkpoint, target.options)
+    if zero.stage < 3 and checkpoint.rank_state:
+        message = f"ZeRO {zero.stage} cannot hold the state of each rank: only rank 0's is kept."
+        checkpoint = evolve(
+            checkpoint,
+            extra=kit.with_rank_state(checkpoint.extra, checkpoint, 0),
+            rank_state=(),
+            notes=(*checkpoint.notes, Note("dropped", message)),
         )
-        return _as_stage_3_stores(checkpoint) if zero.stage == 3 else checkpoint
+    checkpoint = _with_loss_scaler(fitting.fit(checkpoint, target.options), zero, target.options)
+    return _as_stage_3_stores(checkpoint) if zero.stage == 3 else checkpoint
 
-    def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
-        zero, world_size = _settings(checkpoint, target.options), target.layout.world_size
-        tag = fitting.tag_of(checkpoint, target)
-        checkpoint = fitting.under_saved_names(checkpoint, target.options)
-        roles = Roles.of(checkpoint)
-        # Stages 1 and 2 have the weights in the model file, which then loads on any ranks.
-        members = roles.groups if checkpoint.optimizer or zero.stage == 3 else []
-        groups = [_flat_groups(checkpoint, names, world_size, zero) for names in members]
-        shapes = [part.shapes for parts in groups for part in parts]
 
-        files = []
-        bf16 = any(checkpoint.model[n].dtype.name == "bfloat16" for g in members for n in g)
-        for rank, tree in enumerate(_optimizer_trees(checkpoint, groups, world_size, zero)):
-            name = f"{'bf16_' * bf16}zero_pp_rank_{rank}_mp_rank_00_optim_states"
-            files += [planned(tag, name, tree)] if groups else []
-        whole = model_files.model_tree(checkpoint, shapes, roles.frozen, world_size)
-        if zero.stage == 3:
-            for rank in range(world_size):
-                tree = kit.with_rank_state(model_files.sliced_tree(whole, rank), checkpoint, rank)
-                files.append(planned(tag, f"zero_pp_rank_{rank}_mp_rank_00_model_states", tree))
-        else:
-            whole["buffer_names"] = roles.buffers
-            if roles.guessed or not groups:
-                # The loader fails on a frozen parameter that is not listed, and ignores the rest.
-                whole["frozen_param_fragments"] = dict(checkpoint.model)
-            files.append(planned(tag, "mp_rank_00_model_states", whole))
-        return Plan(
-            [*files, fitting.tracker(folder.ZERO, tag)],
-            replaces=f"{re.escape(tag)}/({folder.ANY_FILE}|zero/.*)",
-            shares_folder=True,
-            notes=list(_advice(checkpoint, roles, zero, world_size)),
-        )
+def plan(checkpoint: Checkpoint, target: Target) -> Plan:
+    zero, world_size = _settings(checkpoint, target.options), target.layout.world_size
+    tag = fitting.tag_of(checkpoint, target)
+    checkpoint = fitting.under_saved_names(checkpoint, target.options)
+    roles = Roles.of(checkpoint)
+    # Stages 1 and 2 have the weights in the model file, which then loads on any ranks.
+    members = roles.groups if checkpoint.optimizer or zero.stage == 3 else []
+    groups = [_flat_groups(checkpoint, names, world_size, zero) for names in members]
+    shapes = [part.shapes for parts in groups for part in parts]
+
+    files = []
+    bf16 = any(checkpoint.model[n].dtype.name == "bfloat16" for g in members for n in g)
+    for rank, tree in enumerate(_optimizer_trees(checkpoint, groups, world_size, zero)):
+        name = f"{'bf16_' * bf16}zero_pp_rank_{rank}_mp_rank_00_optim_states"
+        files += [planned(tag, name, tree)] if groups else []
+    whole = model_files.model_tree(checkpoint, shapes, roles.frozen, world_size)
+    if zero.stage == 3:
+        for rank in range(world_size):
+            tree = kit.with_rank_state(model_files.sliced_tree(whole, rank), checkpoint, rank)
+            files.append(planned(tag, f"zero_pp_rank_{rank}_mp_rank_00_model_states", tree))
+    else:
+        whole["buffer_names"] = roles.buffers
+        if roles.guessed or not groups:
+            # The loader fails on a frozen parameter that is not listed, and ignores the rest.
+            whole["frozen_param_fragments"] = dict(checkpoint.model)
+        files.append(planned(tag, "mp_rank_00_model_states", whole))
+    return Plan(
+        [*files, fitting.tracker(folder.ZERO, tag)],
+        replaces=f"{re.escape(tag)}/({folder.ANY_FILE}|zero/.*)",
+        shares_folder=True,
+        notes=list(_advice(checkpoint, roles, zero, world_size)),
+    )
 
 
 def _settings(checkpoint: Checkpoint, options: WriteOptions) -> Zero:

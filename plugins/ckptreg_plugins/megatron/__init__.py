@@ -7,8 +7,7 @@ ITER/mp_rank_TT[_PPP]/model_optim_rng.pt   legacy: one file a model-parallel ran
 """
 
 from ckptreg import toolkit as kit
-from ckptreg_plugins.megatron.reader import MegatronReader
-from ckptreg_plugins.megatron.writer import MegatronWriter
+from ckptreg_plugins.megatron.formats import MegatronReader, MegatronWriter
 
 
 @kit.hookimpl

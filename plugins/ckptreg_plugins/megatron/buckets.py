@@ -200,11 +200,3 @@ def _as_listed(
                 f"{bucket.master.numel} elements."
             )
     return state
-
-
-def load_schema(given: Any) -> kit.Schema:
-    """The toolkit's, but a name is in the bucket of each tensor-parallel rank."""
-    tables = given if isinstance(given, Mapping) else kit.Location.of(given).read_json()
-    if not isinstance(tables, Mapping):
-        return kit.load_schema(given)
-    return {key: kit.load_schema({key: table})[key] for key, table in tables.items()}

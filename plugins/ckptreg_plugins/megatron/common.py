@@ -8,6 +8,7 @@ from attrs import evolve, frozen
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Comparison, Location, Note, Optimizer
 from ckptreg_plugins.megatron import names
+from ckptreg_plugins.megatron.formats import NAME
 from ckptreg_plugins.megatron.groups import UnnamedError
 
 VERSION = 3.0
@@ -29,7 +30,7 @@ class Saved:
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Saved | None":
-        saved: Saved | None = checkpoint.envelope.details.get(names.FORMAT)
+        saved: Saved | None = checkpoint.envelope.details.get(NAME)
         return saved
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Comparison, Layout, Location, Rule, Tensor
 from ckptreg_plugins.megatron import buckets, common, folder, groups, names
+from ckptreg_plugins.megatron.formats import NAME
 from ckptreg_plugins.megatron.groups import UnnamedError
 from ckptreg_plugins.megatron.legacy_ranks import CHUNK, Rank, load_stages
 from ckptreg_plugins.megatron.matching import only_match
@@ -56,7 +57,7 @@ def read(
         },
         layout=layout,
         envelope=kit.Envelope(
-            details={names.FORMAT: common.Saved(in_buckets or not shared.get("optimizer"), {})}
+            details={NAME: common.Saved(in_buckets or not shared.get("optimizer"), {})}
         ),
         comparisons=comparisons,
     )

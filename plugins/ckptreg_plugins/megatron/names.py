@@ -13,7 +13,6 @@ from attrs import frozen
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Rule, Split, Tensor
 
-FORMAT = "megatron"
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 EXTRA_STATE = "._extra_state"
 

@@ -11,6 +11,7 @@ from attrs import evolve
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Layout, Location, Rule, Tensor
 from ckptreg_plugins.megatron import buckets, common, folder, groups, names
+from ckptreg_plugins.megatron.formats import NAME
 from ckptreg_plugins.megatron.groups import UnnamedError
 from ckptreg_plugins.megatron.names import Place
 
@@ -72,7 +73,7 @@ def read(
         aliases=record.get("aliases", {}),
         module_state={**module_state, **record.get("module_state", {})},
         layout=layout,
-        envelope=kit.Envelope(details={names.FORMAT: common.Saved(distributed, places)}),
+        envelope=kit.Envelope(details={NAME: common.Saved(distributed, places)}),
         notes=contents.notes,
     )
     if not wants_optimizer or not (state_entries or shared.get("optimizer")):

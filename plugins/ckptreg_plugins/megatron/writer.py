@@ -2,14 +2,15 @@
 
 import json
 import re
-from typing import Any, Literal
+from typing import Any
 
-from attrs import evolve, frozen
+from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Note, Plan, PlannedFile, Target
 from ckptreg_plugins.megatron import common, folder, names, saving, stacking, torch_dist
 from ckptreg_plugins.megatron.common import Saved
+from ckptreg_plugins.megatron.formats import SCHEDULER, WriteOptions
 from ckptreg_plugins.megatron.names import EMBEDDING, HEAD
 
 _BACKENDS = {
@@ -18,92 +19,53 @@ _BACKENDS = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
-_SCHEDULER = "opt_param_scheduler"
 _SCHEDULE = ("max_lr", "min_lr", "lr_warmup_steps", "lr_decay_steps", "lr_decay_style")
 
 
-@frozen(kw_only=True)
-class WriteOptions:
-    release: bool | None = kit.option(
-        None, "Write weights to start from, and no iteration. By default, if there is no optimizer."
-    )
-    iteration: int | None = kit.option(None, "By default the source's, or the optimizer's step.")
-    consumed_samples: int | None = kit.option(
-        None, "Where the learning rate schedule stands, if the source has not Megatron's own."
-    )
-    optimizer: Literal["distributed", "plain"] | None = kit.option(
-        None, "That of the job that will resume. By default the source's, or distributed."
-    )
-    transformer_impl: Literal["transformer_engine", "local"] | None = kit.option(
-        None, "The job's layer spec, on which a few keys depend. By default the source's."
-    )
-    stack_layers: bool | None = kit.option(
-        None, "One key for all layers. By default as in the source, or if the layers are alike."
-    )
-
-    def __attrs_post_init__(self) -> None:
-        if min(self.iteration or 0, self.consumed_samples or 0) < 0:
-            raise ValueError("iteration and consumed_samples cannot be negative")
+def fit(checkpoint: Checkpoint, target: Target) -> Checkpoint:
+    options: WriteOptions = target.options
+    if options.release and checkpoint.optimizer:
+        note = Note("dropped", "A release holds no optimizer state.")
+        checkpoint = evolve(checkpoint, optimizer=None, notes=(*checkpoint.notes, note))
+    checkpoint = _without_tied_head(_with_extra_states_apart(checkpoint))
+    if checkpoint.optimizer:
+        checkpoint = saving.fitted(checkpoint, _flavour(checkpoint, options))
+    if not _is_release(checkpoint, options):
+        checkpoint = _with_progress(checkpoint, options)
+    return checkpoint
 
 
-class MegatronWriter(kit.Writer):
-    name = names.FORMAT
-    Options = WriteOptions
-    abilities = kit.Abilities(
-        optimizer=True,
-        extra=True,
-        ties=True,
-        axes=frozenset({"dp", "tp", "pp", "ep", "cp"}),
-        conventions=("megatron", "megatron-interleaved"),
-        slots="masters",
-        adds=("extra/iteration", f"extra/{_SCHEDULER}"),
-    )
-
-    def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
-        options: WriteOptions = target.options
-        if options.release and checkpoint.optimizer:
-            note = Note("dropped", "A release holds no optimizer state.")
-            checkpoint = evolve(checkpoint, optimizer=None, notes=(*checkpoint.notes, note))
-        checkpoint = _without_tied_head(_with_extra_states_apart(checkpoint))
-        if checkpoint.optimizer:
-            checkpoint = saving.fitted(checkpoint, _flavour(checkpoint, options))
-        if not _is_release(checkpoint, options):
-            checkpoint = _with_progress(checkpoint, options)
-        return checkpoint
-
-    def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
-        options, size = target.options, target.layout.world_size
-        stated = kit.settings_of(checkpoint.extra.get("args")).get("transformer_impl")
-        local_spec = (options.transformer_impl or stated) == "local"
-        places = stacking.places_for(checkpoint, options.stack_layers, local_spec)
-        entries: dict[str, Any] = {
-            **stacking.tensor_entries(checkpoint.model, places, size),
-            **stacking.extra_state_entries(checkpoint, places),
-        }
-        shared, record, notes = _common(checkpoint, places, entries)
-        if optimizer := checkpoint.optimizer:
-            flavour = _flavour(checkpoint, options)
-            entries |= saving.entries(optimizer, flavour, places, size)
-            shared["optimizer"], changes = saving.common_entry(
-                optimizer, checkpoint.model, flavour, target.layout
-            )
-            shared["content_metadata"]["distrib_optim_sharding_type"] = "fully_reshardable"
-            record, notes = record | saving.record(optimizer), notes + changes
-        if record := {key: value for key, value in record.items() if value}:
-            shared[common.RECORD] = {"version": common.RECORD_VERSION, **record}
-
-        release = _is_release(checkpoint, options)
-        iteration = folder.RELEASE if release else str(checkpoint.extra["iteration"])
-        prefix = f"{folder.name_of(iteration)}/"
-        files = [
-            PlannedFile(prefix + folder.COMMON, kit.plan_torch_save(shared)),
-            *kit.plan_dcp(kit.DcpContents(entries, world_size=size), prefix),
-            PlannedFile(prefix + folder.MARKER, [json.dumps(_BACKENDS).encode()]),
-            PlannedFile(folder.TRACKER, [iteration.encode()]),
-        ]
-        return Plan(
-            files, replaces=f"{prefix}({folder.OWN_FILES})", shares_folder=True, notes=notes
+def plan(checkpoint: Checkpoint, target: Target) -> Plan:
+    options, size = target.options, target.layout.world_size
+    stated = kit.settings_of(checkpoint.extra.get("args")).get("transformer_impl")
+    local_spec = (options.transformer_impl or stated) == "local"
+    places = stacking.places_for(checkpoint, options.stack_layers, local_spec)
+    entries: dict[str, Any] = {
+        **stacking.tensor_entries(checkpoint.model, places, size),
+        **stacking.extra_state_entries(checkpoint, places),
+    }
+    shared, record, notes = _common(checkpoint, places, entries)
+    if optimizer := checkpoint.optimizer:
+        flavour = _flavour(checkpoint, options)
+        entries |= saving.entries(optimizer, flavour, places, size)
+        shared["optimizer"], changes = saving.common_entry(
+            optimizer, checkpoint.model, flavour, target.layout
         )
+        shared["content_metadata"]["distrib_optim_sharding_type"] = "fully_reshardable"
+        record, notes = record | saving.record(optimizer), notes + changes
+    if record := {key: value for key, value in record.items() if value}:
+        shared[common.RECORD] = {"version": common.RECORD_VERSION, **record}
+
+    release = _is_release(checkpoint, options)
+    iteration = folder.RELEASE if release else str(checkpoint.extra["iteration"])
+    prefix = f"{folder.name_of(iteration)}/"
+    files = [
+        PlannedFile(prefix + folder.COMMON, kit.plan_torch_save(shared)),
+        *kit.plan_dcp(kit.DcpContents(entries, world_size=size), prefix),
+        PlannedFile(prefix + folder.MARKER, [json.dumps(_BACKENDS).encode()]),
+        PlannedFile(folder.TRACKER, [iteration.encode()]),
+    ]
+    return Plan(files, replaces=f"{prefix}({folder.OWN_FILES})", shares_folder=True, notes=notes)
 
 
 def _is_release(checkpoint: Checkpoint, options: WriteOptions) -> bool:
@@ -168,10 +130,10 @@ def _with_progress(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
     extra["iteration"] = (
         kit.step_count(saving.step_of(checkpoint.optimizer) or 0) if count is None else count
     )
-    if checkpoint.optimizer and _SCHEDULER not in extra:
+    if checkpoint.optimizer and SCHEDULER not in extra:
         given = [options.consumed_samples, extra.get("global_samples"), 0]
         samples = next(n for n in given if type(n) is int)
-        extra[_SCHEDULER] = {**dict.fromkeys(_SCHEDULE), "num_steps": samples}
+        extra[SCHEDULER] = {**dict.fromkeys(_SCHEDULE), "num_steps": samples}
         message = (
             "The source has no Megatron scheduler or random state. Resume with --no-load-rng "
             f"--override-opt-param-scheduler. The schedule stands at {samples} samples; "

@@ -9,8 +9,7 @@ Each is a torch.save file, and there is no index. metaseq wrote them from 2022 t
 """
 
 from ckptreg import toolkit as kit
-from ckptreg_plugins.metaseq.reader import MetaseqReader
-from ckptreg_plugins.metaseq.writer import MetaseqWriter
+from ckptreg_plugins.metaseq.formats import MetaseqReader, MetaseqWriter
 
 
 @kit.hookimpl

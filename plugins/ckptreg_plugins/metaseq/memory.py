@@ -7,9 +7,9 @@ from attrs import Factory, asdict, frozen
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Rule, Schema, Split
+from ckptreg_plugins.metaseq.formats import NAME
 from ckptreg_plugins.metaseq.naming import Naming
 
-NAME = "metaseq"
 RECORD_KEY = "ckptreg"
 _VERSION = 1
 

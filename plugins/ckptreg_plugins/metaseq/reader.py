@@ -3,98 +3,76 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import evolve
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Checkpoint, Confidence, Layout, Location, Match, Note, Rule, Tensor
+from ckptreg.toolkit import Checkpoint, Layout, Location, Note, Rule, Tensor
 from ckptreg_plugins.metaseq import job, opt_order
 from ckptreg_plugins.metaseq.assembly import Assembly
 from ckptreg_plugins.metaseq.contents import Contents, find_contents
-from ckptreg_plugins.metaseq.detection import only_grid, recognise
-from ckptreg_plugins.metaseq.memory import NAME, RECORD_KEY, Details, Record
+from ckptreg_plugins.metaseq.detection import only_grid
+from ckptreg_plugins.metaseq.formats import NAME, ReadOptions
+from ckptreg_plugins.metaseq.memory import RECORD_KEY, Details, Record
 from ckptreg_plugins.metaseq.moments import join_optimizer
 from ckptreg_plugins.metaseq.shards import Rows, ShardFile, load_rows
 
 
-@frozen(kw_only=True)
-class ReadOptions(kit.TreeReadOptions):
-    part: int | None = kit.option(None, "Read this model part alone. The others need not be there.")
-    join: bool = kit.option(
-        True, "Join the model parts. If not, each stays flat and keeps its own copy of replicas."
+def read(location: Location, options: ReadOptions) -> Checkpoint:
+    grid = only_grid(location)
+    rows, job_parts = load_rows(grid, options.part, options)
+    first = rows[0][0]
+    record = Record.load(first.saved.extra, first)
+    contents = [find_contents(row, job_parts, options.schema, record.lengths) for row in rows]
+    # The rules may need the heads from a config among the side files.
+    outline = _outline(first, contents[0])
+    if options.part is None:
+        outline = kit.with_side_files(outline, location)
+    assembly = _assembly(rows, contents, outline, [*options.rules, *record.rules], options.join)
+
+    aliases = outline.aliases if assembly.layout else {}
+    model = assembly.tensors(lambda file: _stored(file.saved.model, aliases), "weights")
+    names = options.param_names or record.param_names
+    optimizer, notes = join_optimizer(assembly, names)
+    extra, rank_state = _extra_and_rank_state(assembly, record, aliases)
+    if options.part is not None and job_parts > 1:
+        message = f"This is model part {options.part} of {job_parts}, not the whole model."
+        notes.append(Note("warning", message, unless_format=NAME))
+    if not all(
+        kit.trees.same(first.saved.module_state, file.saved.module_state)
+        for row in rows
+        for file in row
+    ):
+        keys = kit.some(first.saved.module_state)
+        notes.append(Note("warning", f"The ranks differ in {keys}. Rank 0's is kept."))
+    details = Details(
+        naming=grid.naming,
+        parts=job_parts,
+        only_part=options.part,
+        units=contents[0].units,
+        local_shapes={
+            key: tensor.shape
+            for key, tensor in first.saved.model.items()
+            if key not in contents[0].lengths
+        },
+        is_flat=any(key not in outline.model for key in first.saved.model) or not assembly.layout,
+        is_sliced=len(rows[0]) > 1,
+        metadata_key=first.metadata_key,
+        rng_trackers=[job.rng_trackers(row[0].saved.extra) for row in rows],
     )
-    schema: Mapping[str, kit.FlatUnit] | None = kit.option(
-        None, "What one part's flat parameters hold, where the files do not say.", kit.load_schema
+    saved = first.saved.envelope
+    envelope = evolve(saved, model_names={}, model_attributes=None, details={NAME: details})
+    rules = assembly.layout.rules if assembly.layout else ()
+    return evolve(
+        outline,
+        model=_with_aliases(model, aliases),
+        aliases=_declared_ties(first, model) | dict(aliases),
+        optimizer=optimizer,
+        extra=extra,
+        rank_state=rank_state,
+        layout=Layout({"dp": len(rows[0]), "tp": len(rows)}, rules),
+        envelope=envelope,
+        notes=(*outline.notes, *contents[0].notes, *notes),
     )
-    rules: Sequence[Rule] = kit.option((), "How the model parts split each tensor.", kit.load_rules)
-
-
-class MetaseqReader(kit.Reader):
-    """Flat-parameter shards of metaseq or fairscale FSDP, and the output of metaseq's tools."""
-
-    name = NAME
-    Options = ReadOptions
-
-    def detect(self, location: Location) -> Match | None:
-        reason = recognise(location)
-        return Match(Confidence.FORMAT, reason) if reason else None
-
-    def read(self, location: Location, options: ReadOptions) -> Checkpoint:
-        grid = only_grid(location)
-        rows, job_parts = load_rows(grid, options.part, options)
-        first = rows[0][0]
-        record = Record.load(first.saved.extra, first)
-        contents = [find_contents(row, job_parts, options.schema, record.lengths) for row in rows]
-        # The rules may need the heads from a config among the side files.
-        outline = _outline(first, contents[0])
-        if options.part is None:
-            outline = kit.with_side_files(outline, location)
-        assembly = _assembly(rows, contents, outline, [*options.rules, *record.rules], options.join)
-
-        aliases = outline.aliases if assembly.layout else {}
-        model = assembly.tensors(lambda file: _stored(file.saved.model, aliases), "weights")
-        names = options.param_names or record.param_names
-        optimizer, notes = join_optimizer(assembly, names)
-        extra, rank_state = _extra_and_rank_state(assembly, record, aliases)
-        if options.part is not None and job_parts > 1:
-            message = f"This is model part {options.part} of {job_parts}, not the whole model."
-            notes.append(Note("warning", message, unless_format=NAME))
-        if not all(
-            kit.trees.same(first.saved.module_state, file.saved.module_state)
-            for row in rows
-            for file in row
-        ):
-            keys = kit.some(first.saved.module_state)
-            notes.append(Note("warning", f"The ranks differ in {keys}. Rank 0's is kept."))
-        details = Details(
-            naming=grid.naming,
-            parts=job_parts,
-            only_part=options.part,
-            units=contents[0].units,
-            local_shapes={
-                key: tensor.shape
-                for key, tensor in first.saved.model.items()
-                if key not in contents[0].lengths
-            },
-            is_flat=any(key not in outline.model for key in first.saved.model)
-            or not assembly.layout,
-            is_sliced=len(rows[0]) > 1,
-            metadata_key=first.metadata_key,
-            rng_trackers=[job.rng_trackers(row[0].saved.extra) for row in rows],
-        )
-        saved = first.saved.envelope
-        envelope = evolve(saved, model_names={}, model_attributes=None, details={NAME: details})
-        rules = assembly.layout.rules if assembly.layout else ()
-        return evolve(
-            outline,
-            model=_with_aliases(model, aliases),
-            aliases=_declared_ties(first, model) | dict(aliases),
-            optimizer=optimizer,
-            extra=extra,
-            rank_state=rank_state,
-            layout=Layout({"dp": len(rows[0]), "tp": len(rows)}, rules),
-            envelope=envelope,
-            notes=(*outline.notes, *contents[0].notes, *notes),
-        )
 
 
 def _outline(file: ShardFile, contents: Contents) -> Checkpoint:

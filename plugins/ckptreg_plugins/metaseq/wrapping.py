@@ -10,8 +10,8 @@ from attrs import frozen
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Flat, Layout, Note, Schema, Tensor
 from ckptreg_plugins.metaseq import job, metadata, opt_order
+from ckptreg_plugins.metaseq.formats import WriteOptions
 from ckptreg_plugins.metaseq.memory import Details
-from ckptreg_plugins.metaseq.options import WriteOptions
 
 _USUAL_BUFFERS = (opt_order.VERSION, "*running_mean", "*running_var", "*inv_freq", "*rope.freqs")
 _FROZEN_PARAMETERS = ("weight", "bias")

@@ -1,6 +1,7 @@
 """Planning a grid of shards."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from attrs import evolve
@@ -9,66 +10,56 @@ from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Layout, Note, Plan, PlannedFile, Split, Target
 from ckptreg_plugins.metaseq import job, opt_order
 from ckptreg_plugins.metaseq.fitting import fitted
-from ckptreg_plugins.metaseq.memory import NAME, Details, Record
+from ckptreg_plugins.metaseq.formats import WriteOptions
+from ckptreg_plugins.metaseq.memory import Details, Record
 from ckptreg_plugins.metaseq.naming import Naming
-from ckptreg_plugins.metaseq.options import WriteOptions
 from ckptreg_plugins.metaseq.slicing import Slicer
-from ckptreg_plugins.metaseq.wrapping import choose_wrapping, stays_flat
+from ckptreg_plugins.metaseq.wrapping import Wrapping, choose_wrapping, stays_flat
 
 _KEYS = ("model", "last_optimizer_state")
 
 
-class MetaseqWriter(kit.Writer):
-    name = NAME
-    Options = WriteOptions
-    abilities = kit.Abilities(
-        optimizer=True,
-        extra=True,
-        rank_state=True,
-        ties=True,
-        flat=True,
-        axes=frozenset({"dp", "tp"}),
-        conventions=("metaseq", "metaseq-unfused"),
-        slots="elementwise",
-        adds=(f"model/{opt_order.VERSION}",),
+def fit(checkpoint: Checkpoint, target: Target) -> Checkpoint:
+    return _as_read_back(_slicer(fitted(checkpoint, target.layout), target)[0])
+
+
+def plan(checkpoint: Checkpoint, target: Target) -> Plan:
+    details, (slicer, wrapping) = Details.of(checkpoint), _slicer(checkpoint, target)
+    parts, shards = target.layout.size("tp"), target.layout.size("dp")
+    is_opt = opt_order.EMBEDDING in checkpoint.model
+    stand_ins = job.stand_ins(checkpoint, parts, is_opt) if is_opt or not details else {}
+
+    notes = list(wrapping.notes)
+    if stand_ins:
+        notes.append(Note("info", f"Made up for metaseq's trainer: {kit.some(stand_ins)}."))
+    if stray := sorted(job.emas(checkpoint.extra).keys() - slicer.emas().keys()):
+        message = f"The {kit.some(stray)} does not match the model, and is written whole."
+        notes.append(Note("warning", message))
+
+    naming = _naming(details, target, parts, shards)
+    only_part = details.only_part if details else None
+    # metaseq's loader looks for a part's first shard, so that is published last.
+    files = list(_files(slicer, naming, stand_ins, target))[::-1]
+    is_file = len(files) == 1 and target.name.lower().endswith(".pt") and not target.is_folder
+    return Plan(
+        [evolve(files[0], name=target.name)] if is_file else files,
+        single_file=is_file,
+        replaces=naming.pattern(only_part),
+        shares_folder=True,
+        notes=notes,
+        read_options={
+            "part": None if is_file else only_part,
+            "join": not stays_flat(checkpoint),
+        },
     )
 
-    def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
-        return fitted(checkpoint, target.layout)
 
-    def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
-        details, options = Details.of(checkpoint), target.options
-        parts, shards = target.layout.size("tp"), target.layout.size("dp")
-        layout = Layout({"tp": parts}, target.layout.rules)
-        wrapping = choose_wrapping(checkpoint, layout, options, _flattens(details, target))
-        slicer = Slicer(checkpoint, wrapping.members, layout, shards, options.pad)
-        is_opt = opt_order.EMBEDDING in checkpoint.model
-        stand_ins = job.stand_ins(checkpoint, parts, is_opt) if is_opt or not details else {}
-
-        notes = list(wrapping.notes)
-        if stand_ins:
-            notes.append(Note("info", f"Made up for metaseq's trainer: {kit.some(stand_ins)}."))
-        if stray := sorted(job.emas(checkpoint.extra).keys() - slicer.emas().keys()):
-            message = f"The {kit.some(stray)} does not match the model, and is written whole."
-            notes.append(Note("warning", message))
-
-        naming = _naming(details, target, parts, shards)
-        only_part = details.only_part if details else None
-        # metaseq's loader looks for a part's first shard, so that is published last.
-        files = list(_files(slicer, naming, stand_ins, target))[::-1]
-        is_file = len(files) == 1 and target.name.lower().endswith(".pt") and not target.is_folder
-        return Plan(
-            [evolve(files[0], name=target.name)] if is_file else files,
-            single_file=is_file,
-            replaces=naming.pattern(only_part),
-            shares_folder=True,
-            notes=notes,
-            holds=_as_read_back(slicer),
-            read_options={
-                "part": None if is_file else only_part,
-                "join": not stays_flat(checkpoint),
-            },
-        )
+def _slicer(checkpoint: Checkpoint, target: Target) -> tuple[Slicer, Wrapping]:
+    options, flattens = target.options, _flattens(Details.of(checkpoint), target)
+    layout = Layout({"tp": target.layout.size("tp")}, target.layout.rules)
+    wrapping = choose_wrapping(checkpoint, layout, options, flattens)
+    slicer = Slicer(checkpoint, wrapping.members, layout, target.layout.size("dp"), options.pad)
+    return slicer, wrapping
 
 
 def _flattens(details: Details | None, target: Target) -> bool:
@@ -97,7 +88,7 @@ def _files(
             saved = evolve(saved, extra=extra, envelope=envelope)
             tree, _ = kit.tree_from_checkpoint(saved, target, _KEYS)
             name = naming.name(_in_job(slicer, part)[0], shard)
-            yield PlannedFile(name, kit.plan_torch_save(tree, name=name.rpartition(".")[0]))
+            yield PlannedFile(name, kit.plan_torch_save(tree, name=PurePath(name).stem))
 
 
 def _in_job(slicer: Slicer, part: int) -> tuple[int, int]:

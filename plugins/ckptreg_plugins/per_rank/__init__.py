@@ -8,9 +8,12 @@ The two formats differ only in the class that holds a rank's share of a tensor.
 """
 
 from ckptreg import toolkit as kit
-from ckptreg_plugins.per_rank.dtensor_writer import DTensorWriter
-from ckptreg_plugins.per_rank.reader import DTensorReader, ShardedTensorReader
-from ckptreg_plugins.per_rank.sharded_writer import ShardedTensorWriter
+from ckptreg_plugins.per_rank.formats import (
+    DTensorReader,
+    DTensorWriter,
+    ShardedTensorReader,
+    ShardedTensorWriter,
+)
 
 
 @kit.hookimpl

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 from attrs import evolve, frozen
 
@@ -10,6 +10,7 @@ from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Layout, Note, Target, Tensor
 from ckptreg_plugins.per_rank import writer
 from ckptreg_plugins.per_rank.dtensor_encoding import Encoder, Native, Portable
+from ckptreg_plugins.per_rank.formats import DTensorOptions
 from ckptreg_plugins.per_rank.mesh import Mesh, Spec, Step
 from ckptreg_plugins.per_rank.placing import Saved
 from ckptreg_plugins.per_rank.sharding import Sharded, Sharder
@@ -20,23 +21,8 @@ _FORMS = {
 }
 
 
-@frozen(kw_only=True)
-class WriteOptions(writer.WriteOptions):
-    form: Literal["native", "portable"] | None = kit.option(
-        None, "torch 2.13's own pickle, or one for 2.6 and later. By default what suits the source."
-    )
-    mesh_dim_names: tuple[str, ...] | None = kit.option(
-        None, "The job's, as in ddp,fsdp; empty for none. By default the source's."
-    )
-
-
-class DTensorWriter(writer.RankWriter):
-    name = "dtensor"
-    Options = WriteOptions
-    abilities = kit.Abilities(optimizer=True, extra=True, rank_state=True, ties=True, axes=None)
-
-    def sharder(self, checkpoint: Checkpoint, target: Target) -> Sharder:
-        return _Sharder(Saved.of(checkpoint), target)
+def plan(checkpoint: Checkpoint, target: Target) -> kit.Plan:
+    return writer.plan(checkpoint, target, _Sharder(Saved.of(checkpoint), target))
 
 
 @frozen(eq=False)
@@ -54,7 +40,7 @@ class _Sharder(Sharder):
     fsdp_version = 2
 
     def __init__(self, saved: Saved, target: Target) -> None:
-        options: WriteOptions = target.options
+        options: DTensorOptions = target.options
         self._layout = (
             target.layout if target.layout.axes else evolve(target.layout, axes={"dp": 1})
         )

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 from attrs import evolve, frozen
@@ -12,6 +13,7 @@ from ckptreg.toolkit import Location, RankFiles, trees
 from ckptreg_plugins.per_rank import naming, sharded_pickle
 from ckptreg_plugins.per_rank.dtensor_decoding import DTensorDecoder, is_dtensor
 from ckptreg_plugins.per_rank.files import WORLD_SIZE
+from ckptreg_plugins.per_rank.roles import parts_of
 from ckptreg_plugins.per_rank.shares import Share
 
 
@@ -48,7 +50,7 @@ def load_ranks(
     ]
     if len({len(ranks) for ranks in saved}) > 1:
         min(sets, key=lambda files: len(files.files)).complete(max(map(len, saved)), first)
-    parts = naming.parts_of(sets, saved)
+    parts = parts_of(sets, saved)
     return parts, [naming.assembled(parts, held) for held in zip(*saved, strict=True)]
 
 
@@ -139,7 +141,7 @@ def _in_rank_order(
 
 
 def _refuse_copies(files: RankFiles, held: dict[int, _File]) -> None:
-    stems = {stem_of(file.location.name) for file in held.values()}
+    stems = {PurePath(file.location.name).stem for file in held.values()}
     # Copying rank 0's random state to other ranks is a thing that people do on purpose.
     by_name = re.search("model|optim", str(files), re.I)
     seen: dict[int | str, Location] = {}
@@ -151,9 +153,3 @@ def _refuse_copies(files: RankFiles, held: dict[int, _File]) -> None:
                 f"{seen[claim]} and {file.location.name} were saved by one rank: "
                 "one is a copy, and the file that it replaced is needed."
             )
-
-
-def stem_of(name: str) -> str:
-    """What torch.save records of a file's name."""
-    name = name.rpartition("/")[2]
-    return name.rpartition(".")[0] or name

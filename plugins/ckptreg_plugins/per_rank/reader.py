@@ -1,104 +1,66 @@
 """Reading both formats."""
 
-from typing import ClassVar, Literal
-
-from attrs import evolve, frozen
+from attrs import evolve
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Checkpoint, Confidence, Location, Match, Note, trees
+from ckptreg.toolkit import Checkpoint, Location, Note, trees
 from ckptreg_plugins.per_rank import files, fsdp1, naming
+from ckptreg_plugins.per_rank.formats import ReadOptions
 from ckptreg_plugins.per_rank.joining import Joining
 from ckptreg_plugins.per_rank.loading import load_ranks, odd_file_hint
 from ckptreg_plugins.per_rank.placing import Placing, Saved
 
-_SETS_GLANCED = 16
+
+def read(location: Location, options: ReadOptions) -> Checkpoint:
+    with kit.parsing(location, "as one run's files"):
+        return _read(location, options)
 
 
-@frozen(kw_only=True)
-class ReadOptions(kit.TreeReadOptions):
-    schema: kit.Schema | None = kit.option(
-        None, "A JSON file with the names and shapes in FSDP1's flat parameters.", kit.load_schema
+def _read(location: Location, options: ReadOptions) -> Checkpoint:
+    folder = location if location.is_dir() else location.parent
+    sets = files.checkpoint_files(location, options.pattern)
+    parts, ranks = load_ranks(sets, options.shard_order)
+    try:
+        joining = Joining(str(folder), ranks, options)
+        checkpoint = joining.checkpoint()
+    except kit.DamagedError as error:
+        raise kit.DamagedError(f"{error}{odd_file_hint(sets, ranks)}") from error
+    sliced = bool(joining.slice_lengths)
+    form = fsdp1.form_options(checkpoint, sliced, options.schema, options.param_names)
+    checkpoint = fsdp1.with_flats_named(checkpoint, sliced, options.schema, options.param_names)
+
+    tensors = list(trees.tensors(checkpoint.parts()))
+    bases = ((path, t.base if isinstance(t, kit.Flat) else t) for path, t in tensors)
+    sharded = {path: shares for path, t in bases if (shares := joining.shares_of(t))}
+    savers = joining.savers
+    group_size = savers[0].mesh.layout.world_size if savers else 1
+    placing = Placing(sharded, len(ranks), group_size)
+    # What a schema cut out of a flat parameter is a parameter, though it was no share.
+    cut = {name for unit in (options.schema or {}).values() for name in [*unit.names, *unit.shared]}
+    layout = placing.layout({k: t for k, t in checkpoint.model.items() if k not in cut})
+    devices = sorted({saver.device for saver in savers} - {"cpu"}, key=lambda d: (len(d), d))
+    root = placing.root
+    saved = Saved(
+        parts=tuple(parts),
+        places=placing.places(),
+        devices=tuple(devices) or ("cpu",),
+        unnamed_dims=len(root.sizes) if root and root.names is None else None,
+        portable=any(saver.portable for saver in savers),
+        slice_lengths=joining.slice_lengths,
     )
-    pattern: str | None = kit.option(
-        None,
-        "The files' names, as in '*_gpu{rank}_v2.pt'. Found if not given.",
-        naming.parse_pattern,
-    )
-    shard_order: Literal["mesh", "fsdp"] | None = kit.option(
-        None, "If two mesh dims cut one dim: in mesh order, or the first last, as FSDP2 does."
-    )
-
-
-class _Reader(kit.Reader):
-    Options = ReadOptions
-    sharded_tensors: ClassVar[bool]
-
-    def detect(self, location: Location) -> Match | None:
-        sets = files.candidates(location)
-        chosen = [each for each in sets if files.is_chosen(each, location)]
-        verl = next(filter(files.is_verl, chosen), None)
-        # Any of its files stands for the checkpoint, be there nothing sharded in that one.
-        if chosen and not location.is_dir():
-            chosen += files.companions(chosen[0], sets)
-        for each in sorted(chosen, key=lambda each: "model" not in each.prefix)[:_SETS_GLANCED]:
-            if kind := files.glance(each):
-                ours = (kind == b"ShardedTensor") == self.sharded_tensors
-                return Match(Confidence.FORMAT, f"{each} hold {kind.decode()}s") if ours else None
-        if verl and not self.sharded_tensors:
-            return Match(Confidence.FORMAT, f"{verl} are verl's names")
-        return None
-
-    def read(self, location: Location, options: ReadOptions) -> Checkpoint:
-        with kit.parsing(location, "as one run's files"):
-            return self._read(location, options)
-
-    def _read(self, location: Location, options: ReadOptions) -> Checkpoint:
-        folder = location if location.is_dir() else location.parent
-        sets = files.checkpoint_files(location, options.pattern)
-        parts, ranks = load_ranks(sets, options.shard_order)
-        try:
-            joining = Joining(str(folder), ranks, options)
-            checkpoint = joining.checkpoint()
-        except kit.DamagedError as error:
-            raise kit.DamagedError(f"{error}{odd_file_hint(sets, ranks)}") from error
-        sliced = bool(joining.slice_lengths)
-        form = fsdp1.form_options(checkpoint, sliced, options.schema, options.param_names)
-        checkpoint = fsdp1.with_flats_named(checkpoint, sliced, options.schema, options.param_names)
-
-        tensors = list(trees.tensors(checkpoint.parts()))
-        bases = ((path, t.base if isinstance(t, kit.Flat) else t) for path, t in tensors)
-        sharded = {path: shares for path, t in bases if (shares := joining.shares_of(t))}
-        savers = joining.savers
-        group_size = savers[0].mesh.layout.world_size if savers else 1
-        placing = Placing(sharded, len(ranks), group_size)
-        # What a schema cut out of a flat parameter is a parameter, though it was no share.
-        cut = {
-            name for unit in (options.schema or {}).values() for name in [*unit.names, *unit.shared]
-        }
-        layout = placing.layout({k: t for k, t in checkpoint.model.items() if k not in cut})
-        devices = sorted({saver.device for saver in savers} - {"cpu"}, key=lambda d: (len(d), d))
-        root = placing.root
-        saved = Saved(
-            parts=tuple(parts),
-            places=placing.places(),
-            devices=tuple(devices) or ("cpu",),
-            unnamed_dims=len(root.sizes) if root and root.names is None else None,
-            portable=any(saver.portable for saver in savers),
-            slice_lengths=joining.slice_lengths,
+    notes = list(checkpoint.notes)
+    if sliced and not any(kit.Flat.find(t) for path, t in tensors if path[0] == "optim"):
+        message = (
+            "FSDP1's flat optimizer slices get their parameters' shapes. For rank files that "
+            "Optimizer.load_state_dict takes under FSDP1, see -w use_orig_params."
         )
-        notes = list(checkpoint.notes)
-        if sliced and not any(kit.Flat.find(t) for path, t in tensors if path[0] == "optim"):
-            message = (
-                "FSDP1's flat optimizer slices get their parameters' shapes. For rank files that "
-                "Optimizer.load_state_dict takes under FSDP1, see -w use_orig_params."
-            )
-            notes.append(Note("info", message, about="optimizer"))
-        checkpoint = evolve(checkpoint, layout=layout, notes=notes)
-        if parts[0].is_verl:
-            checkpoint, saved = _with_verl_files(checkpoint, saved, folder)
-        envelope = evolve(checkpoint.envelope, details=saved.details(), form_options=form)
-        checkpoint = evolve(checkpoint, envelope=envelope)
-        return kit.with_side_files(checkpoint, folder, [naming.VERL_CONFIG])
+        notes.append(Note("info", message, about="optimizer"))
+    checkpoint = evolve(checkpoint, layout=layout, notes=notes)
+    if parts[0].is_verl:
+        checkpoint, saved = _with_verl_files(checkpoint, saved, folder)
+    envelope = evolve(checkpoint.envelope, details=saved.details(), form_options=form)
+    checkpoint = evolve(checkpoint, envelope=envelope)
+    return kit.with_side_files(checkpoint, folder, [naming.VERL_CONFIG])
 
 
 def _with_verl_files(
@@ -111,17 +73,3 @@ def _with_verl_files(
         with kit.parsing(config, "FSDP config"):
             saved = evolve(saved, fsdp_version=config.read_json().get("FSDP_version"))
     return checkpoint, saved
-
-
-class DTensorReader(_Reader):
-    """One torch.save file of DTensors for each rank."""
-
-    name = "dtensor"
-    sharded_tensors = False
-
-
-class ShardedTensorReader(_Reader):
-    """One torch.save file of ShardedTensors for each rank."""
-
-    name = "sharded-tensor"
-    sharded_tensors = True

@@ -8,7 +8,7 @@ from attrs import frozen
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Box, Checkpoint, Layout, Target, Tensor
-from ckptreg_plugins.per_rank import fsdp1, writer
+from ckptreg_plugins.per_rank import writer
 from ckptreg_plugins.per_rank.mesh import Spec
 from ckptreg_plugins.per_rank.placing import Boxes, Saved
 from ckptreg_plugins.per_rank.sharded_pickle import Encoder
@@ -17,35 +17,15 @@ from ckptreg_plugins.per_rank.sharding import Sharded, Sharder
 _DEVICES_A_NODE = 8
 
 
-@frozen(kw_only=True)
-class WriteOptions(writer.WriteOptions):
-    local_state_dict: bool = kit.option(
-        False, "Save the model as the flat parameters of the schema, as LOCAL_STATE_DICT does."
-    )
-
-
-class ShardedTensorWriter(writer.RankWriter):
-    name = "sharded-tensor"
-    Options = WriteOptions
-    abilities = kit.Abilities(
-        optimizer=True, extra=True, rank_state=True, ties=True, flat=True, axes=None
-    )
-
-    def flattened(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
-        if not target.options.local_state_dict or any(
-            map(kit.Flat.find, checkpoint.model.values())
-        ):
-            return checkpoint
-        return fsdp1.flat_model(checkpoint, writer.units(checkpoint, target))
-
-    def sharder(self, checkpoint: Checkpoint, target: Target) -> Sharder:
-        devices: Sequence[str] = Saved.of(checkpoint).devices
-        kind = target.options.device_type or devices[0].partition(":")[0]
-        if kind == "cpu":
-            devices = [kind]
-        elif not devices[0].startswith(f"{kind}:"):
-            devices = [f"{kind}:{index}" for index in range(_DEVICES_A_NODE)]
-        return _Sharder(target.layout, devices)
+def plan(checkpoint: Checkpoint, target: Target) -> kit.Plan:
+    devices: Sequence[str] = Saved.of(checkpoint).devices
+    kind = target.options.device_type or devices[0].partition(":")[0]
+    if kind == "cpu":
+        devices = [kind]
+    elif not devices[0].startswith(f"{kind}:"):
+        devices = [f"{kind}:{index}" for index in range(_DEVICES_A_NODE)]
+    flat = target.options.local_state_dict
+    return writer.plan(checkpoint, target, _Sharder(target.layout, devices), flat)
 
 
 class _Sharder(Sharder):

@@ -2,15 +2,14 @@
 
 import json
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from pathlib import PurePath
 
-from attrs import evolve, frozen
+from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Plan, PlannedFile, Target, trees
 from ckptreg_plugins.per_rank import fsdp1, naming
-from ckptreg_plugins.per_rank.loading import stem_of
+from ckptreg_plugins.per_rank.formats import WriteOptions
 from ckptreg_plugins.per_rank.placing import Saved
 from ckptreg_plugins.per_rank.sharding import Sharder, saved_by, with_shards
 
@@ -20,94 +19,57 @@ _HUGGING_FACE_FILES = re.compile(
 )
 
 
-@frozen(kw_only=True)
-class WriteOptions(kit.TreeWriteOptions):
-    files: tuple[naming.Part, ...] | None = kit.option(
-        None,
-        "verl, accelerate, or a name such as 'rank{rank}.pt'. By default the source's, or verl.",
-        naming.parse_names,
-    )
-    device_type: str | None = kit.option(None, "The job's, such as cuda. By default the source's.")
-    buffers: tuple[str, ...] | None = kit.option(
-        None, "Globs for the tensors that stay plain. By default they are recognised."
-    )
-    param_order: Sequence[str] | None = kit.option(
-        None,
-        "The job's order of parameters within groups: model, a JSON list, or a checkpoint.",
-        lambda given: () if given == "model" else kit.load_param_names(given),
-    )
-    use_orig_params: bool | None = kit.option(
-        None, "Save the optimizer in the flat slices of an FSDP1 job with this setting."
-    )
-    schema: kit.Schema | None = kit.option(
-        None, "A JSON file with the units of that FSDP1 job.", kit.load_schema
-    )
-    param_dtype: kit.DType | None = kit.option(
-        None, "Its mixed precision dtype, on which use_orig_params' slices depend.", kit.as_dtype
-    )
-
-
-class RankWriter(kit.Writer, ABC):
-    @abstractmethod
-    def sharder(self, checkpoint: Checkpoint, target: Target) -> Sharder: ...
-
-    def flattened(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
-        """The checkpoint with the model in the form that was asked for."""
+def fit(checkpoint: Checkpoint, target: Target) -> Checkpoint:
+    checkpoint = _in_order(checkpoint, target)
+    if not _parts(checkpoint, target)[0].is_verl:
         return checkpoint
+    inside = Saved.of(checkpoint).folder_files
+    side_files = {
+        f"{naming.VERL_FOLDER}/{name}"
+        if name in inside or _HUGGING_FACE_FILES.fullmatch(name)
+        else name: source
+        for name, source in checkpoint.side_files.items()
+    }
+    return evolve(checkpoint, side_files=side_files)
 
-    def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
-        checkpoint = _in_order(checkpoint, target)
-        if not _parts(checkpoint, target)[0].is_verl:
-            return checkpoint
-        inside = Saved.of(checkpoint).folder_files
-        side_files = {
-            f"{naming.VERL_FOLDER}/{name}"
-            if name in inside or _HUGGING_FACE_FILES.fullmatch(name)
-            else name: source
-            for name, source in checkpoint.side_files.items()
-        }
-        return evolve(checkpoint, side_files=side_files)
 
-    def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
-        parts, layout = _parts(checkpoint, target), target.layout
-        slices = _sliced_optimizer(checkpoint, target)
-        named = evolve(checkpoint, optimizer=None) if slices else checkpoint
-        named = self.flattened(named, target)
-        places = [place for _, place in Saved.of(checkpoint).places.values()]
-        if not (target.keeps_layout and places and None not in places):
-            kit.require_rules(named, layout)
-        sharder = self.sharder(named, target)
-        sharded, notes = with_shards(named, target, sharder)
-        if slices:
-            envelope = evolve(sharded.envelope, lists_param_names=False, flat_optimizer=False)
-            sharded = evolve(sharded, optimizer=slices, envelope=envelope)
-        own_files = {
-            f"{part.key}_key": part.key for part in parts if part.key in ("model", "optimizer")
-        }
-        options = evolve(target.options, **own_files)
-        tree, losses = kit.tree_from_checkpoint(sharded, evolve(target, options=options))
+def plan(checkpoint: Checkpoint, target: Target, sharder: Sharder, flat: bool = False) -> Plan:
+    """With `flat`, the model is saved as FSDP1's flat parameters."""
+    parts, layout = _parts(checkpoint, target), target.layout
+    slices = _sliced_optimizer(checkpoint, target)
+    named = evolve(checkpoint, optimizer=None) if slices else checkpoint
+    if flat and not any(map(kit.Flat.find, named.model.values())):
+        named = fsdp1.flat_model(named, _units(named, target))
+    places = [place for _, place in Saved.of(checkpoint).places.values()]
+    if not (target.keeps_layout and places and None not in places):
+        kit.require_rules(named, layout)
+    sharded, notes = with_shards(named, target, sharder)
+    if slices:
+        envelope = evolve(sharded.envelope, lists_param_names=False, flat_optimizer=False)
+        sharded = evolve(sharded, optimizer=slices, envelope=envelope)
+    own_files = {
+        f"{part.key}_key": part.key for part in parts if part.key in ("model", "optimizer")
+    }
+    options = evolve(target.options, **own_files)
+    tree, losses = kit.tree_from_checkpoint(sharded, evolve(target, options=options))
 
-        made: dict[naming.Part, list[PlannedFile]] = {}
-        for rank in range(layout.world_size):
-            own = kit.with_rank_state(saved_by(tree, rank), checkpoint, rank)
-            for part, saved in naming.divided(parts, own):
-                name = part.name(rank, layout.world_size)
-                segments = kit.plan_torch_save(saved, name=stem_of(name))
-                made.setdefault(part, []).append(PlannedFile(name, segments))
-        # The model's files make a checkpoint of the folder, so they come last.
-        files = [
-            file for part in sorted(made, key=lambda p: p.key == "model") for file in made[part]
-        ]
-        if parts[0].is_verl:
-            known = Saved.of(checkpoint).fsdp_version if target.same_format else None
-            version = 1 if slices else known or sharder.fsdp_version
-            config = {"FSDP_version": version, "world_size": layout.world_size}
-            files.insert(
-                0, PlannedFile(naming.VERL_CONFIG, [json.dumps(config, indent=4).encode()])
-            )
-        patterns = dict.fromkeys(part.pattern for part in [*parts, *made])
-        replaces = "|".join([*patterns, re.escape(naming.VERL_CONFIG)])
-        return Plan(files, replaces=replaces, notes=(*notes, *sharder.notes, *losses))
+    made: dict[naming.Part, list[PlannedFile]] = {}
+    for rank in range(layout.world_size):
+        own = kit.with_rank_state(saved_by(tree, rank), checkpoint, rank)
+        for part, saved in naming.divided(parts, own):
+            name = part.name(rank, layout.world_size)
+            segments = kit.plan_torch_save(saved, name=PurePath(name).stem)
+            made.setdefault(part, []).append(PlannedFile(name, segments))
+    # The model's files make a checkpoint of the folder, so they come last.
+    files = [file for part in sorted(made, key=lambda p: p.key == "model") for file in made[part]]
+    if parts[0].is_verl:
+        known = Saved.of(checkpoint).fsdp_version if target.same_format else None
+        version = 1 if slices else known or sharder.fsdp_version
+        config = {"FSDP_version": version, "world_size": layout.world_size}
+        files.insert(0, PlannedFile(naming.VERL_CONFIG, [json.dumps(config, indent=4).encode()]))
+    patterns = dict.fromkeys(part.pattern for part in [*parts, *made])
+    replaces = "|".join([*patterns, re.escape(naming.VERL_CONFIG)])
+    return Plan(files, replaces=replaces, notes=(*notes, *sharder.notes, *losses))
 
 
 def _parts(checkpoint: Checkpoint, target: Target) -> tuple[naming.Part, ...]:
@@ -137,7 +99,7 @@ def _in_order(checkpoint: Checkpoint, target: Target) -> Checkpoint:
     return evolve(checkpoint, notes=(*checkpoint.notes, kit.Note("info", message)))
 
 
-def units(checkpoint: Checkpoint, target: Target) -> kit.Schema:
+def _units(checkpoint: Checkpoint, target: Target) -> kit.Schema:
     """The flat parameters of the FSDP1 job that the options describe."""
     options: WriteOptions = target.options
     if options.schema is None:
@@ -170,4 +132,4 @@ def _sliced_optimizer(checkpoint: Checkpoint, target: Target) -> kit.Optimizer |
             evolve(checkpoint, optimizer=optimizer.numbered()), layout, lengths
         )
     slicer = fsdp1.sliced_by_parameter if options.use_orig_params else fsdp1.sliced_by_unit
-    return slicer(optimizer, units(checkpoint, target), layout)
+    return slicer(optimizer, _units(checkpoint, target), layout)
