@@ -7,6 +7,7 @@ from pathlib import Path
 from tests.benchmarks import chart, limits, object_store
 from tests.benchmarks.bench import Bench, ratio, seconds
 from tests.benchmarks.jobs import JOBS
+from tests.benchmarks.stages import STAGES
 
 FURTHER = {
     "diff": limits.diff,
@@ -18,6 +19,7 @@ FURTHER = {
     "tenfold": limits.ten_times_the_bytes,
     "s3": object_store.s3,
 }
+PROFILED = ("dcp", "tp8", "metaseq", "metaseq-merge", "small")
 COLUMNS = (
     "Job",
     "Time",
@@ -75,6 +77,10 @@ def main():
         say_job(job, results[job.title])
         (bench.folder / "results.json").write_text(json.dumps(results, indent=1))
         (bench.folder / "performance.svg").write_text(chart.svg(results))
+    if profiled := [name for name in PROFILED if name in names]:
+        say_heading("Job", *STAGES)
+    for job in map(JOBS.get, profiled):
+        say(job.title, *(f"{took:.2f} s" for took in bench.stages(job)))
     say_heading("Measure", "Result")
     for name in filter(FURTHER.__contains__, names):
         for row in FURTHER[name](bench):

@@ -1,6 +1,7 @@
 """Running a job as whole processes, in turn with `cp -r` and its peer, and checking its output."""
 
 import functools
+import json
 import os
 import shutil
 import statistics
@@ -12,6 +13,7 @@ import torch
 
 import ckptreg
 from tests.benchmarks import models
+from tests.benchmarks.stages import STAGES
 from tests.support.measure import CKPTREG, measure
 
 _SPARE_MEMORY = 3 << 30
@@ -28,7 +30,7 @@ class Bench:
             self.clear()
             make(self.out)
             self.out.rename(path)
-        measure("sh", "-c", 'find "$0" -type f -exec cat {} +', path)
+        warm(path)
         return path
 
     def clear(self):
@@ -41,11 +43,12 @@ class Bench:
         # longer than the copy. So every command starts with some that were just used.
         np.ones(_SPARE_MEMORY, np.uint8)
 
-    def interleaved(self, commands, check=lambda name: None):
+    def interleaved(self, commands, check=lambda name: None, prepare=lambda: None, repeats=None):
         """For each command, its seconds in each round and its greatest peak RSS."""
         costs = defaultdict(list)
-        for _ in range(self.repeats):
+        for _ in range(repeats or self.repeats):
             for name, command in commands.items():
+                prepare()
                 self.clear()
                 costs[name].append(measure(*command))
                 check(name)
@@ -61,7 +64,7 @@ class Bench:
         commands = {
             "cp": ["cp", "-r", source, self.out],
             "ours": [*convert, "--no-fsync"],
-            "cp+sync": ["sh", "-c", 'cp -r "$0" "$1" && sync', source, self.out],
+            "cp+sync": synced_cp(source, self.out),
             "ours+sync": convert,
         }
         if job.peer:
@@ -79,6 +82,30 @@ class Bench:
                 require_values(self.out, job.model, job.with_adam)
 
         return self.interleaved(commands, check)
+
+    def stages(self, job):
+        """The median seconds of each stage of the job."""
+        source, result, runs = self.source(job.source), self.folder / "stages.json", []
+        launcher = [sys.executable, "-m", "tests.benchmarks.stages", result]
+        convert = ["convert", source, self.out, *job.flags.split(), "--no-fsync"]
+        self.interleaved(
+            {"ours": [*launcher, *convert]}, lambda _: runs.append(json.loads(result.read_text()))
+        )
+        return [statistics.median(run[stage] for run in runs) for stage in STAGES]
+
+
+def synced_cp(source, out):
+    return ["sh", "-c", 'cp -r "$0" "$1" && sync', source, out]
+
+
+def warm(path):
+    measure("sh", "-c", 'find "$0" -type f -exec cat {} +', path)
+
+
+def evict(folder):
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def ratio(result, above, below):

@@ -3,12 +3,13 @@
 import shutil
 import sys
 import zipfile
+from functools import partial
 
 import torch
 
 import ckptreg
 from tests.benchmarks import inputs, models
-from tests.benchmarks.bench import ratio, require_values, seconds
+from tests.benchmarks.bench import evict, ratio, require_values, seconds, synced_cp, warm
 from tests.support.measure import CKPTREG, measure
 
 _COUNT_READS = """if True:
@@ -110,26 +111,38 @@ def one_huge_tensor(bench):
 
 
 def ten_times_the_bytes(bench):
-    """Copies of one model under ten prefixes. The larger does not fit in the page cache twice."""
+    """A pair that fits in the page cache, and a pair that is read from the disk and synced."""
+    yield _growth(bench, "0.37 GB to 3.7 GB, cached", lambda name: ".w1." in name, cached=True)
+    yield _growth(bench, "1.9 GB to 19 GB, from disk to disk", lambda name: True, cached=False)
 
-    def tenfold(path):
-        model = ckptreg.read(bench.folder / "dcp_4").model
-        copies = {f"{n}.{name}" if n else name: t for n in range(10) for name, t in model.items()}
-        ckptreg.write(ckptreg.Checkpoint(copies), path, "dcp", layout="dp=4")
 
-    times = []
-    for make in inputs.dcp_4, tenfold:
-        cost = _convert(bench, source := bench.source(make), "--to safetensors")
-        require_values(bench.out, models.llama)
-        bench.clear()
-        times.append((cost.seconds, measure("cp", "-r", source, bench.out).seconds))
-    bench.clear()
-    shutil.rmtree(source)
-    ours, cp = (after / before for before, after in zip(*times, strict=True))
-    yield (
-        "Ten times the bytes (19 GB)",
-        f"{ours:.1f} times as long (`cp -r`: {cp:.1f}), {_mb(cost.peak_rss)} RSS",
-    )
+def _growth(bench, title, is_kept, cached):
+    """The larger source is the smaller's tensors under ten prefixes."""
+    shapes = {name: facts for name, facts in models.llama().items() if is_kept(name)}
+    model, results = ckptreg.read(bench.source(inputs.dcp_4)).model, []
+    for count in 1, 10:
+        source = bench.folder / "copies"
+        shutil.rmtree(source, ignore_errors=True)
+        copies = {f"{n}.{k}" if n else k: model[k] for n in range(count) for k in shapes}
+        ckptreg.write(ckptreg.Checkpoint(copies), source, "dcp", layout="dp=4")
+        convert = [*CKPTREG, "convert", source, bench.out, "--to", "safetensors"]
+        results.append(
+            bench.interleaved(
+                {
+                    "cp": ["cp", "-r", source, bench.out]
+                    if cached
+                    else synced_cp(source, bench.out),
+                    "ours": [*convert, "--no-fsync"] if cached else convert,
+                },
+                check=lambda name: name == "ours" and require_values(bench.out, lambda: shapes),
+                prepare=partial(warm if cached else evict, source),
+                repeats=None if cached else 1,
+            )
+        )
+        shutil.rmtree(source)
+    ours, cp = (seconds(results[1], name) / seconds(results[0], name) for name in ("ours", "cp"))
+    rss = _mb(results[1]["ours"]["rss"])
+    return title, f"{ours:.1f} times as long (`cp -r`: {cp:.1f}), {rss} RSS"
 
 
 def ten_times_the_pieces(bench):
