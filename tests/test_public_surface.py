@@ -9,9 +9,19 @@ from pathlib import Path
 import attrs
 
 import ckptreg
+from ckptreg.api.catalog import Format
+from ckptreg.api.checking import Check
+from ckptreg.api.diffing import Diff, Mismatch
+from ckptreg.api.digesting import Digest
+from ckptreg.api.writing import RunOptions
 from ckptreg.cli.main import COMMANDS, parser_of
+from ckptreg.plan import Estimate
+from ckptreg.state.notes import Fault, Note
 
-RESULTS = (ckptreg.Report, ckptreg.Checkpoint, ckptreg.Optimizer)
+RESULTS = (
+    *(ckptreg.Report, ckptreg.Checkpoint, ckptreg.Optimizer, ckptreg.Layout),
+    *(Estimate, Note, Check, Fault, Diff, Mismatch, Digest, Format),
+)
 METHODS = {
     ckptreg.Checkpoint: ("from_state_dict", "to_state_dict", "tensors"),
     ckptreg.Layout: ("parse", "from_fsdp_config"),
@@ -39,9 +49,9 @@ def library():
         yield from (f"{kind.__name__}.{name}{signature(getattr(kind, name))}" for name in names)
     for kind in RESULTS:
         yield from (f"{kind.__name__}.{field.name}" for field in attrs.fields(kind))
-    yield from (
-        f"convert(**run): {name}" for name in ckptreg.api.writing.RunOptions.__annotations__
-    )
+        derived = (name for name, member in vars(kind).items() if isinstance(member, property))
+        yield from (f"{kind.__name__}.{name}" for name in derived)
+    yield from (f"convert(**run): {name}" for name in RunOptions.__annotations__)
 
 
 def command_line():

@@ -1,6 +1,7 @@
 """The write options that concern the model and not the format. Every writer has them."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -57,6 +58,10 @@ class ModelOptions:
         None, "Settings that outrank the config's, as a JSON object or a file of one.", _settings
     )
     rope_theta: float | None = option(None, "The base of the rotary embedding.")
+
+    def __attrs_post_init__(self) -> None:
+        if self.rope_theta is not None and not 0 < self.rope_theta < math.inf:
+            raise OptionError(f"rope_theta must be a positive number, not {self.rope_theta}.")
 
 
 def with_model_options(

@@ -35,7 +35,7 @@ class TensorItem(Deferred):
     zstd: bool
 
     def __hash__(self) -> int:
-        return hash((self.key, self.offset))
+        return hash((self.file.name, self.offset, self.key))
 
     def resolve(self) -> Tensor:
         try:

@@ -1,6 +1,6 @@
 """`ckptreg.write`: from one process, or from every rank if the state is spread over them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ckptreg.api import writing
@@ -11,6 +11,7 @@ from ckptreg.api.rules import RulesLike
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.share import Share, innermost
 from ckptreg.storage.location import PathLike
+from ckptreg.transforms.base import Transform
 
 
 def write(
@@ -20,6 +21,8 @@ def write(
     *,
     layout: LayoutLike | None = None,
     rules: RulesLike = (),
+    transforms: Iterable[Transform] = (),
+    like: Readable | None = None,
     dry_run: bool = False,
     group: Any = None,
     **options: Any,
@@ -35,6 +38,7 @@ def write(
 
         checkpoint = checkpoint_for_write(checkpoint, group)
     options |= {"fmt": fmt, "layout": layout, "rules": rules, "dry_run": dry_run}
+    options |= {"transforms": transforms, "like": like}
     if group is None and not _is_spread(checkpoint):
         return writing.write(checkpoint, dst, **options)
     from ckptreg.live.saving import write_together

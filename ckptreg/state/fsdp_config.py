@@ -42,6 +42,9 @@ class FsdpConfig:
             raise OptionError(f"An FSDP config maps names to settings; {given!r:.80} does not.")
         known = {key: given[key] for key in fields_dict(FsdpConfig) if given.get(key) is not None}
         where = "In the FSDP config" if given is config else f"In {config}"
+        for key, inner in () if known else given.items():
+            if isinstance(inner, Mapping) and inner.keys() & fields_dict(FsdpConfig):
+                raise OptionError(f"{where}, the settings are under {key!r}. Give that part alone.")
         for key, value in known.items():
             if key.endswith("_size") and (type(value) is not int or value < 1):
                 raise OptionError(f"{where}, {key} must be a positive integer, not {value!r:.80}.")

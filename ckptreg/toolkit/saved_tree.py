@@ -66,7 +66,7 @@ class TreeWriteOptions:
     wrappers: Literal["keep", "strip"] | None = option(
         None, "Name segments such as _orig_mod. By default they are kept only within one format."
     )
-    optimizer_keys: Literal["names", "integers"] | None = option(
+    optimizer_by: Literal["names", "positions"] | None = option(
         None, "How the optimizer refers to parameters. By default, as in the source."
     )
     flatten_optimizer: bool | None = option(
@@ -116,7 +116,7 @@ def tree_from_checkpoint(
     """
     options: TreeWriteOptions = target.options
     wanted, optimizer, notes = _wanted(checkpoint.envelope, options), checkpoint.optimizer, []
-    if optimizer and optimizer.is_positional and options.optimizer_keys == "names":
+    if optimizer and optimizer.is_positional and options.optimizer_by == "names":
         raise OptionError("The optimizer has only positions. Name them with -r param_names=FILE.")
     if optimizer and wanted.flat_optimizer and not checkpoint.envelope.flat_optimizer:
         notes.append(
@@ -135,13 +135,13 @@ def _wanted(saved: Envelope, options: TreeWriteOptions) -> Envelope:
         changes["model_path"] = _path(options.model_key)
     if options.optimizer_key is not None:
         changes["optimizer_path"] = _path(options.optimizer_key)
-    if options.optimizer_keys is not None:
-        changes["integer_keys"] = options.optimizer_keys == "integers"
+    if options.optimizer_by is not None:
+        changes["integer_keys"] = options.optimizer_by == "positions"
         changes["flat_optimizer"] = saved.flat_optimizer and not changes["integer_keys"]
     if options.flatten_optimizer is not None:
         changes["flat_optimizer"] = options.flatten_optimizer
-    if options.flatten_optimizer and options.optimizer_keys == "integers":
-        raise OptionError("A flattened optimizer is keyed by names, not integers.")
+    if options.flatten_optimizer and options.optimizer_by == "positions":
+        raise OptionError("A flattened optimizer is keyed by names, not positions.")
     return evolve(saved, **changes)
 
 

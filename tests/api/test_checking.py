@@ -118,8 +118,19 @@ def test_diff_compares_two_dtypes_by_value_in_any_budget():
 
 
 def test_diff_pairs_positions_with_names(tmp_path):
-    ckptreg.write(of(job()), tmp_path / "a.pt", "fsdp-full", optimizer_keys="integers")
+    ckptreg.write(of(job()), tmp_path / "a.pt", "fsdp-full", optimizer_by="positions")
     assert ckptreg.diff(tmp_path / "a.pt", of(job())).equal
+
+
+def test_each_takes_the_readers_options(tmp_path, cli):
+    a, b = tmp_path / "a.pt", tmp_path / "b.pt"
+    torch.save({"net": {"w": arange(4)}, "other": {"w": arange(2)}}, a)
+    torch.save({"net": {"w": arange(4)}, "other": {"w": arange(3)}}, b)
+    assert ckptreg.check(a, "fsdp-full", model_key="net", jobs=1).ok
+    digest = ckptreg.digest(a, "fsdp-full", model_key="net", only="model", max_memory="1M")
+    assert digest == ckptreg.digest(of({"w": arange(4)}))
+    command = "diff", a, b, "--only", "model", "-r", "model_key=net"
+    assert (cli(*command).code, cli(*command, "--read-b", "model_key=other").code) == (0, 1)
 
 
 def test_diff_looks_inside_foreign_objects():

@@ -39,6 +39,7 @@ def test_a_dry_run_lists_the_files_and_writes_nothing(cli, tmp_path):
         ("-r param_name=a", "Did you mean 'param_names'?"),
         ("-w wrappers=kep", "Did you mean 'keep'?"),
         ("-w success=perhaps", "takes true|false"),
+        ("-w rope_theta=0", "must be a positive number"),
         ("-w success", "joined by ="),
         ("--layuot dp=2", "Did you mean '--layout'?"),
         ("--overwr", "Did you mean '--overwrite'?"),
@@ -68,6 +69,18 @@ def test_help_lists_the_commands_and_their_flags(cli):
     assert "--keep-dtype GLOB" in cli("convert", "--help").out
     assert cli("--version").out == f"{version('ckptreg')}\n"
     assert "Did you mean 'convert'?" in cli("covert", "a", "b").err
+
+
+def test_a_command_imports_little_that_it_does_not_use():
+    program = """if True:
+        import sys
+        from ckptreg.cli.main import main
+        assert main(["--help"]) == 0 and "attrs" not in sys.modules
+        assert main(["inspect", sys.argv[1]]) == 0
+        larger = ("deepspeed", "megatron", "metaseq", "per_rank")
+        unused = {f"ckptreg_plugins.{p}.{part}" for p in larger for part in ("reader", "writer")}
+        assert not {*unused, "ckptreg.cli.convert", "torch", "rich"} & sys.modules.keys()"""
+    subprocess.run([sys.executable, "-c", program, DCP], check=True)
 
 
 def test_a_name_that_suggests_another_format_needs_to(cli, tmp_path):

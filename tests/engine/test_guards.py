@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 import ckptreg
+from ckptreg import toolkit as kit
 from ckptreg.engine.machine import is_mount_point
 from ckptreg.errors import DamagedError, DestinationError
 from tests.support.compare import assert_same_tree
@@ -93,6 +94,27 @@ def test_a_damaged_checkpoint_may_be_overwritten(tmp_path, source):
     report = ckptreg.convert(source, out, dst_fmt="dcp", overwrite=True)
     assert contents(out).keys() == report.files.keys()
     assert out.stat().st_mode & 0o777 == 0o750
+
+
+def test_so_may_one_whose_writer_does_not_say_what_it_replaces(tmp_path, source):
+    class Writer(kit.Writer):
+        name = "bare"
+
+        def plan(self, checkpoint, target):
+            return kit.Plan([kit.PlannedFile("a.bare", [checkpoint.model["a"]])])
+
+        @kit.hookimpl
+        def ckptreg_writers(self):
+            return [self]
+
+    (out := tmp_path / "out").mkdir()
+    (out / "a.bare").write_bytes(b"cut short")
+    remove = ckptreg.register(Writer())
+    try:
+        ckptreg.convert(source, out, dst_fmt="bare", overwrite=True)
+    finally:
+        remove()
+    assert (out / "a.bare").read_bytes() == load_full(source)["model"]["a"].numpy().tobytes()
 
 
 @pytest.mark.parametrize("name", ["é [1]* ?", "n" * 255, "a/b/c"])

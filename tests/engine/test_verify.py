@@ -59,7 +59,7 @@ def test_the_corpus_passes_in_its_own_format_and_another(case, tmp_path):
     [
         {"model_key": ""},
         {"model_key": "a.b", "optimizer_key": "c"},
-        {"optimizer_keys": "integers"},
+        {"optimizer_by": "positions"},
         {"flatten_optimizer": True},
     ],
     ids=str,

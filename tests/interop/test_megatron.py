@@ -36,13 +36,16 @@ JOBS = {
     "corpus dp": (GPT, {}),
     "corpus tp": (replace(GPT, tp=2), {}),
     "corpus pp": (replace(GPT, pp=2), {}),
-    "corpus plain": (replace(GPT, tp=2, optimizer="plain"), {"optimizer": "plain"}),
+    "corpus plain": (replace(GPT, tp=2, optimizer="plain"), {"distributed_optimizer": False}),
     "corpus release": (replace(GPT, pp=2, optimizer=None), {"release": True}),
     # Megatron cannot save the bucket before a tied embedding unless it is a multiple of 128.
     "tied pp": (Job({**SIZES, "ffn_hidden_size": 16}, 24, pp=2), {}),
     "buckets": (replace(BIASED, tp=2, ddp=BUCKETS), {}),
     "unstacked": (replace(BIASED, pp=2), {"stack_layers": False}),
-    "fp32": (replace(BIASED, pp=2, dtype=torch.float32, optimizer="plain"), {"optimizer": "plain"}),
+    "fp32": (
+        replace(BIASED, pp=2, dtype=torch.float32, optimizer="plain"),
+        {"distributed_optimizer": False},
+    ),
     "trained experts": (replace(MOE, ep=2), {"transformer_impl": "local", "layout": "ep=2"}),
     "experts": (replace(MOE, optimizer=None, ep=2), {"release": True, "transformer_impl": "local"}),
 }

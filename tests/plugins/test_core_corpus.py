@@ -16,7 +16,7 @@ PLAIN = {
     "model_key": "model",
     "optimizer_key": "optimizer",
     "wrappers": "strip",
-    "optimizer_keys": "names",
+    "optimizer_by": "names",
     "flatten_optimizer": False,
 }
 

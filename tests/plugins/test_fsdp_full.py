@@ -85,13 +85,9 @@ def test_optimizer_keys_change_either_way(tmp_path, cli):
     (tmp_path / "names.json").write_text(json.dumps(names), encoding="utf-8-sig")
 
     numbered = tmp_path / "numbered.pt"
-    assert (
-        cli("convert", tmp_path / "named.pt", numbered, "-w", "optimizer_keys=integers").code == 0
-    )
+    assert cli("convert", tmp_path / "named.pt", numbered, "-w", "optimizer_by=positions").code == 0
     assert_same_tree(judges.load_full(numbered)["optim"], optimizer.state_dict())
-    assert (
-        "param_names" in cli("convert", numbered, tmp_path / "x", "-w", "optimizer_keys=names").err
-    )
+    assert "param_names" in cli("convert", numbered, tmp_path / "x", "-w", "optimizer_by=names").err
     for lender in "names.json", "named.pt":
         out = tmp_path / f"{lender}.pt"
         assert cli("convert", numbered, out, "-r", f"param_names={tmp_path / lender}").code == 0

@@ -56,7 +56,8 @@ def test_reads_bit_for_bit(case):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize(
-    "options", [{}, {"optimizer": "plain", "layout": "tp=4,pp=2"}, {"stack_layers": False}]
+    "options",
+    [{}, {"distributed_optimizer": False, "layout": "tp=4,pp=2"}, {"stack_layers": False}],
 )
 def test_every_form_holds_it(case, options, tmp_path):
     ckptreg.write(case.read(), tmp_path / "out", "megatron", verify=True, strict=True, **options)

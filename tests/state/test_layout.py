@@ -174,6 +174,7 @@ def test_fsdp_configs(config, mesh, tmp_path):
         ({"ep_size": 3}, "no multiple of ep_size 3"),
         ({"tp_size": "2"}, "tp_size must be"),
         ({"fp32_lm_head": "false"}, "fp32_lm_head must be true or false, not 'false'"),
+        ({"fsdp_cfg": {"ep_size": 2}}, "the settings are under 'fsdp_cfg'"),
         ("absent.json", "Cannot read"),
         ([], "maps names"),
     ],

@@ -63,9 +63,8 @@ def check_folder(path: Path, order: Order, old: list[str]) -> None:
     if not order.settings.overwrite:
         raise _exists(shown)
     # Files of this kind that no reader accepts are a damaged checkpoint, which may be replaced.
-    damaged = any(
-        re.fullmatch(plan.replaces or re.escape(plan.files[-1].name), n, re.I) for n in old
-    )
+    own = [name for name in old if plan.replaces and re.fullmatch(plan.replaces, name, re.I)]
+    damaged = own or plan.files[-1].name in old
     if not (order.holds_checkpoint or damaged or (path / MARKER).exists()):
         raise DestinationError(
             f"{shown} is not a checkpoint, so --overwrite leaves it alone: it holds "

@@ -49,8 +49,8 @@ class WriteOptions:
     consumed_samples: int | None = kit.option(
         None, "Where the learning rate schedule stands, if the source has not Megatron's own."
     )
-    optimizer: Literal["distributed", "plain"] | None = kit.option(
-        None, "That of the job that will resume. By default the source's, or distributed."
+    distributed_optimizer: bool | None = kit.option(
+        None, "Whether the job that will resume has one. By default as in the source, or true."
     )
     transformer_impl: Literal["transformer_engine", "local"] | None = kit.option(
         None, "The job's layer spec, on which a few keys depend. By default the source's."

@@ -76,10 +76,8 @@ def _is_release(checkpoint: Checkpoint, options: WriteOptions) -> bool:
 
 def _flavour(checkpoint: Checkpoint, options: WriteOptions) -> saving.Flavour:
     """Without the distributed optimizer, an fp32 model has one that keeps no masters."""
-    saved = Saved.of(checkpoint)
-    if options.optimizer == "distributed" or not (
-        options.optimizer or (saved and not saved.distributed)
-    ):
+    saved, asked = Saved.of(checkpoint), options.distributed_optimizer
+    if asked or (asked is None and (not saved or saved.distributed)):
         return "distributed"
     narrow = (w.dtype.name in ("bfloat16", "float16") for w in checkpoint.model.values())
     return "mixed" if any(narrow) else "fp32"
