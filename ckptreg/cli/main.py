@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from itertools import takewhile
 from types import ModuleType
 
 from ckptreg.cli import terminal
@@ -66,7 +67,7 @@ def _run(name: str = "--help", *arguments: str) -> int:
         terminal.say(version("ckptreg"))
     elif name not in COMMANDS:
         raise OptionError(f"There is no command {name!r}. {nearest(name, COMMANDS)}")
-    elif {"-h", "--help"}.intersection(arguments):
+    elif {"-h", "--help"}.intersection(takewhile("--".__ne__, arguments)):
         parser_of(name).print_help()
     else:
         return int(_command(name).run(parser_of(name).parse(arguments)))

@@ -40,6 +40,7 @@ class Parser(ArgumentParser):
 
     def parse(self, arguments: Sequence[str]) -> Namespace:
         given, unknown = self.parse_known_args(arguments)
+        unknown = [word for word in unknown if word != "--"]
         for word in unknown:
             if word.startswith("-"):
                 flag, known = word.partition("=")[0], self._option_string_actions

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ckptreg.engine.executor import thread_tasks
+from ckptreg.engine.executor import batched
 from ckptreg.engine.machine import resident_bytes
 from ckptreg.engine.schedule import Schedule
 from ckptreg.engine.settings import Settings
@@ -31,7 +31,7 @@ def estimate_of_steps(
     compared = [side for each in plan.comparisons for side in (each.left, each.right)]
     written = sum(file.size for file in plan.files)
     read = copied + sum(side.numel * _stored_width(side) for side in compared)
-    tasks = sum(1 for _ in thread_tasks(steps, settings))
+    tasks = sum(1 for _ in batched(steps, settings.block_bytes))
     return Estimate(
         read_bytes=read + (copied + written if settings.verify else 0),
         write_bytes=written,

@@ -20,8 +20,6 @@ Finished = Generator[tuple[Sequence[int], Outcome], None, None]
 """Tasks as they finish, in any order: the indices of their steps, and what came of those."""
 
 STEP_COST = 32 << 10  # the bytes that could be moved in the time that any step takes
-_TASKS_EACH = 32
-_LARGEST_TASK = 32 << 20
 
 
 class Executor(ABC):
@@ -91,12 +89,6 @@ def run_steps(
         for _, outcome in finished:
             audit.add(outcome.record_parts)
     return [results[index] for index in range(len(steps))]
-
-
-def thread_tasks(steps: Sequence[Step], settings: Settings) -> Iterator[range]:
-    """Tasks of several blocks, where there are enough to keep the threads busy to the end."""
-    share = sum(step.nbytes for step in steps) // (settings.workers * _TASKS_EACH)
-    return batched(steps, min(max(share, settings.block_bytes), _LARGEST_TASK))
 
 
 def batched(steps: Iterable[Step], task_bytes: int) -> Iterator[range]:

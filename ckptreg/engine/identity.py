@@ -55,7 +55,7 @@ def provenance(plan: Plan, sources: Mapping[str, Source]) -> str | None:
             for segment in file.segments if isinstance(file, PlannedFile) else ():
                 if isinstance(segment, Tensor):
                     digest.update(describe(segment))
-    except _Unknowable:
+    except (_Unknowable, ValueError):  # marshal refuses a value that is not plain
         return None
     return digest.hexdigest()
 
@@ -69,15 +69,15 @@ class _Describer:
     def __call__(self, node: Any) -> Any:
         kind = type(node)
         if kind is Box:
-            return node[:]
+            return tuple(node.offsets), tuple(node.sizes)
         if kind is DType:
             return node.name
         if kind is Shard:
-            return node.box[:], self(node.data)
+            return self(node.box), self(node.data)
         if known := self._shared.get(id(node)):
             return known[1]
-        if kind is tuple or kind is list:
-            return node if _PLAIN.issuperset(map(type, node)) else list(map(self, node))
+        if isinstance(node, (tuple, list)):
+            return tuple(node) if _PLAIN.issuperset(map(type, node)) else list(map(self, node))
         if kind in _PLAIN:
             return node
         data = marshal.dumps(self._fields(node), _WITHOUT_REFERENCES)
@@ -89,7 +89,7 @@ class _Describer:
     def _fields(self, node: Any) -> Any:
         kind: type = type(node)
         if kind is Memory:
-            return node.data
+            return hashlib.sha256(node.data).digest()
         if kind is LocalFile:  # its name is the path as it was typed
             return node.absolute_path, node.size, node.modified_ns
         fields = _compared_fields(kind)(node)

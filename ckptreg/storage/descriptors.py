@@ -1,7 +1,8 @@
 """File descriptors that stay open for a short stretch of work.
 
 To open a file for each small read costs more than the read, and a round trip on a network file
-system. Yet a checkpoint may have more files than a process may hold open, so only a few are kept.
+system. Yet a checkpoint may have more files than a process may hold open, so half of that limit
+is always left alone.
 """
 
 import os
@@ -11,15 +12,12 @@ from contextlib import ExitStack, contextmanager
 
 from ckptreg.errors import StorageError
 
-_MOST_KEPT = 64  # by all threads together
-
 
 class _Kept(threading.local):
     descriptors: dict[tuple[str, int], int] | None = None
 
 
 _kept = _Kept()
-_room = threading.Semaphore(_MOST_KEPT)
 
 
 @contextmanager
@@ -41,7 +39,8 @@ def borrow(path: str, flags: int) -> int:
     if kept and (path, flags) in kept:
         return kept[path, flags]
     descriptor = os.open(path, flags)
-    if kept is not None and _room.acquire(blocking=False):
+    # The system gives out the lowest free number, so that tells how many the process holds.
+    if kept is not None and descriptor < os.sysconf("SC_OPEN_MAX") // 2:
         kept[path, flags] = descriptor
     return descriptor
 
@@ -52,7 +51,6 @@ def give_back(path: str, flags: int, descriptor: int) -> None:
 
 
 def _close(descriptor: int, path: str) -> None:
-    _room.release()
     try:
         os.close(descriptor)
     except OSError as error:  # NFS reports a failed write only now

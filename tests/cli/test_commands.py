@@ -71,6 +71,11 @@ def test_help_lists_the_commands_and_their_flags(cli):
     assert "Did you mean 'convert'?" in cli("covert", "a", "b").err
 
 
+def test_what_follows_two_dashes_is_a_path(cli):
+    assert "--help does not exist" in cli("inspect", "--", "--help").err
+    assert cli("inspect", DCP, "--tensors", "--").code == 0
+
+
 def test_a_command_imports_little_that_it_does_not_use():
     program = """if True:
         import sys

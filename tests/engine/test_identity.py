@@ -34,3 +34,13 @@ def test_the_corpus_has_the_same_digests_under_any_hash_seed():
     first = digests("1")
     assert [name for name, (_, provenance) in first.items() if provenance is None] == []
     assert digests("2") == first
+
+
+def test_a_box_may_hold_the_sizes_that_a_pickle_gave():
+    def digest(kind):
+        data = kit.Tensor.zeros("uint8", (2,))
+        shards = [kit.Shard(kit.Box(kind([0]), kind([2])), data)]
+        file = kit.PlannedFile("a", [kit.Tensor.from_shards("uint8", (2,), shards)])
+        return provenance(kit.Plan([file]), {"source": Memory(b"")})
+
+    assert digest(kit.Size) == digest(tuple) is not None

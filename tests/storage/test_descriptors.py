@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 
 import psutil
 import pytest
@@ -16,15 +17,20 @@ def open_files(folder):
     return sum(file.path.startswith(str(folder)) for file in psutil.Process().open_files())
 
 
-def test_few_are_kept_and_all_are_closed(tmp_path):
-    for index in range(100):
-        (tmp_path / str(index)).write_bytes(bytes([index]))
-    files = [Location.of(tmp_path / str(index)).open() for index in range(100)]
-    for _ in range(2):  # the second time finds the room given back
+def test_half_of_the_limit_stays_free_and_all_are_closed(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = 2 * (psutil.Process().num_fds() + 20)
+    for index in range(limit):
+        (tmp_path / str(index)).write_text(str(index))
+    files = [Location.of(tmp_path / str(index)).open() for index in range(limit)]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
+    try:
         with kept_open():
-            assert b"".join(file.read() for file in files * 2) == bytes(range(100)) * 2
-            assert open_files(tmp_path) == 64
-        assert open_files(tmp_path) == 0
+            assert [int(file.read()) for file in files * 2] == [*range(limit)] * 2
+            assert 0 < open_files(tmp_path) <= limit // 2
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert open_files(tmp_path) == 0
 
 
 def test_a_change_shows_through_a_kept_descriptor(tmp_path):

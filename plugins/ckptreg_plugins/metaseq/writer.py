@@ -20,7 +20,9 @@ _KEYS = ("model", "last_optimizer_state")
 
 
 def fit(checkpoint: Checkpoint, target: Target) -> Checkpoint:
-    return _as_read_back(_slicer(fitted(checkpoint, target.layout), target)[0])
+    """It changes nothing that the wrapping depends on, so `plan` arrives at the same one."""
+    slicer, _ = _slicer(fitted(checkpoint, target.layout), target)
+    return _as_read_back(slicer)
 
 
 def plan(checkpoint: Checkpoint, target: Target) -> Plan:
