@@ -39,6 +39,11 @@ class PluginError(CkptregError):
     """A plugin is broken or breaks its contract."""
 
 
+def kind_of(error: CkptregError) -> str:
+    """The name of its class in this module. Other subclasses are details that may change."""
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == __name__)
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice closest to a mistyped `word`, or else lists them all."""
     choices = sorted(choices)

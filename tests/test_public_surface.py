@@ -9,6 +9,7 @@ from pathlib import Path
 import attrs
 
 import ckptreg
+import ckptreg.testing
 from ckptreg.api.catalog import Format
 from ckptreg.api.checking import Check
 from ckptreg.api.diffing import Diff, Mismatch
@@ -16,16 +17,18 @@ from ckptreg.api.digesting import Digest
 from ckptreg.api.writing import RunOptions
 from ckptreg.cli.main import COMMANDS, parser_of
 from ckptreg.plan import Estimate
+from ckptreg.state.checkpoint import Origin
 from ckptreg.state.notes import Fault, Note
 
 RESULTS = (
     *(ckptreg.Report, ckptreg.Checkpoint, ckptreg.Optimizer, ckptreg.Layout),
-    *(Estimate, Note, Check, Fault, Diff, Mismatch, Digest, Format),
+    *(Estimate, Note, Check, Fault, Diff, Mismatch, Digest, Format, Origin),
+    ckptreg.Tensor,
 )
 METHODS = {
     ckptreg.Checkpoint: ("from_state_dict", "to_state_dict", "tensors"),
     ckptreg.Layout: ("parse", "from_fsdp_config"),
-    ckptreg.Report: ("to_dict",),
+    **dict.fromkeys([ckptreg.Report, Check, Diff, Digest, Format], ("to_dict",)),
     ckptreg.Tensor: (
         *("read", "tobytes", "item", "narrow", "reshape"),
         *("flatten", "permute", "take", "cast", "concat"),
@@ -40,7 +43,7 @@ def signature(function):
 
 
 def library():
-    for module in ckptreg, ckptreg.transforms:
+    for module in ckptreg, ckptreg.transforms, ckptreg.testing:
         for name in sorted(module.__all__):
             item = getattr(module, name)
             has_arguments = inspect.isfunction(item) or item is ckptreg.StorageReader
@@ -55,6 +58,11 @@ def library():
 
 
 def command_line():
+    yield from sorted(
+        f"ckptreg --json kind {kind.__name__}"
+        for kind in ckptreg.CkptregError.__subclasses__()
+        if kind.__module__ == "ckptreg.errors"
+    )
     for command in sorted(COMMANDS):
         for action in parser_of(command)._actions:
             yield f"ckptreg {command} {' '.join(action.option_strings) or action.metavar}"

@@ -41,8 +41,9 @@ class Format:
 
 
 def _write_options(writer: Writer) -> list[dict[str, Any]]:
-    """All writers take the model's options. They are listed where a loader depends on them."""
-    shared = describe_options(ModelOptions) if writer.abilities.conventions else []
+    """Its own, and then the model's, which all writers take."""
+    own = attrs.fields_dict(writer.Options)
+    shared = (each for each in describe_options(ModelOptions) if each["name"] not in own)
     return [*describe_options(writer.Options), *shared]
 
 

@@ -43,10 +43,15 @@ class Check:
     def ok(self) -> bool:
         return not self.faults
 
+    @property
+    def warnings(self) -> list[str]:
+        """The reader's doubts, and what it left out."""
+        return [note.message for note in self.notes if note.kind != "info"]
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as `--json` prints it."""
         notes = [{"kind": note.kind, "message": note.message} for note in self.notes]
-        return {"ok": self.ok, **attrs.asdict(self), "notes": notes}
+        return {"ok": self.ok, **attrs.asdict(self), "notes": notes, "warnings": self.warnings}
 
 
 def check(

@@ -44,8 +44,7 @@ def _ask_readers(
     for offer in registry().readers:
         try:
             with blaming(offer, f"recognise {location}"):
-                # A location of its own: what a reader only glances at is not part of the source.
-                if match := offer.item.detect(Location(location.path, location.store)):
+                if match := offer.item.detect(location.unrecorded()):
                     if not isinstance(match, Match):
                         raise TypeError(f"it returned {match!r}, not a Match")
                     matches.append((offer, match))

@@ -1,15 +1,15 @@
 """Comparing two checkpoints, whatever their formats and layouts."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 import attrs
 from attrs import evolve, frozen
 
 from ckptreg.api.reading import Readable, open_checkpoint
 from ckptreg.api.rules import RulesLike, load_rules
-from ckptreg.api.scope import Globs, ReadingOptions, contents, in_scope, label_of, warnings_of
-from ckptreg.engine.settings import Settings
+from ckptreg.api.scope import Globs, contents, in_scope, label_of, warnings_of
+from ckptreg.engine.settings import DEFAULT_MEMORY, Progress, Settings
 from ckptreg.errors import OptionError
 from ckptreg.state import trees
 from ckptreg.state.checkpoint import Checkpoint
@@ -38,7 +38,7 @@ class Diff:
     differences: tuple[Mismatch, ...]
     faults: tuple[Fault, ...]
     """Records of either checkpoint that fail their own checksums."""
-    warnings: tuple[str, ...]
+    warnings: list[str]
     """Those of the two readers. What they left out was not compared."""
     tensors: int
     """How many were compared."""
@@ -63,7 +63,9 @@ def diff(
     ignore_dtype: bool = False,
     only: Globs = (),
     exclude: Globs = (),
-    **run: Unpack[ReadingOptions],
+    max_memory: int | str = DEFAULT_MEMORY,
+    jobs: int | None = None,
+    progress: Progress | None = None,
 ) -> Diff:
     """Compare model, optimizer and extra state: bit for bit, unless a tolerance is given."""
     from ckptreg.engine.compare import Difference, Tolerance, comparing
@@ -72,7 +74,8 @@ def diff(
     if not all(bound is None or bound >= 0 for bound in (atol, rtol)):
         raise OptionError("A tolerance must be a number, and not negative.")
     tolerance = None if atol is None and rtol is None else Tolerance(atol or 0, rtol or 0)
-    settings, rules = Settings(**run), load_rules(rules)
+    settings = Settings(max_memory=max_memory, jobs=jobs, progress=progress)
+    rules = load_rules(rules)
     both = _keyed_alike(open_checkpoint(a, rules=rules), open_checkpoint(b, rules=rules))
     left, right = (dict(_leaves(contents(each))) for each in both)
     paths = in_scope(list(left | right), only, exclude)
@@ -84,13 +87,13 @@ def diff(
         found[path] = [each for each in on_its_face if each.kind != "dtype" or not ignore_dtype]
 
     # Weights that are tied on both sides are compared once.
-    jobs = {
+    work = {
         (id(x), id(y)): Job((id(x), id(y)), label_of(path), steps)
         for path in reversed(paths)
         for x, y in pairs[path]
         for steps in [comparing(x, y, settings.block_bytes, tolerance)]
     }
-    results, faults = survey(list(jobs.values())[::-1], settings)
+    results, faults = survey(list(work.values())[::-1], settings)
     for path in paths:
         total = sum((d for x, y in pairs[path] for d in results[id(x), id(y)]), Difference())
         if total.count:
@@ -102,11 +105,11 @@ def diff(
     return Diff(
         differences=tuple(mismatch for path in paths for mismatch in found[path]),
         faults=tuple(faults),
-        warnings=tuple(
+        warnings=[
             f"{side}: {message}"
             for side, each in zip("AB", both, strict=True)
             for message in warnings_of(each)
-        ),
+        ],
         tensors=len(compared),
         nbytes=sum(tensor.nbytes for tensor in compared),
     )

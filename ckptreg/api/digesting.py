@@ -28,12 +28,12 @@ class Digest:
 
     whole: str
     """The definition's version, a colon, and 64 hex digits."""
-    parts: Mapping[str, str] = attrs.field(eq=False)
+    by_part: Mapping[str, str] = attrs.field(eq=False)
     """As `whole`, for `model`, `optim`, `extra` and any other first part of a label."""
-    tensors: Mapping[str, str] = attrs.field(eq=False, repr=False)
+    by_tensor: Mapping[str, str] = attrs.field(eq=False, repr=False)
     faults: tuple[Fault, ...] = attrs.field(eq=False)
     """Records that fail their own checksums. They are hashed as they are."""
-    warnings: tuple[str, ...] = attrs.field(eq=False)
+    warnings: list[str] = attrs.field(eq=False)
     """The reader's. What it left out was not hashed."""
 
     def to_dict(self) -> dict[str, Any]:
@@ -79,11 +79,11 @@ def digest(
     hashes = {place: _of_tensor(tensors[place], leaves[id(tensors[place])]) for place in paths}
     return Digest(
         whole=_of_all(hashes),
-        parts={
+        by_part={
             part: _of_all({place: hashes[place] for place in paths if place[0] == part})
             for part in dict.fromkeys(place[0] for place in paths)
         },
-        tensors={label_of(place): hashed.hex() for place, hashed in hashes.items()},
+        by_tensor={label_of(place): hashed.hex() for place, hashed in hashes.items()},
         faults=tuple(faults),
         warnings=warnings_of(checkpoint),
     )

@@ -23,6 +23,7 @@ from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.state.notes import Note
 from ckptreg.state.source import Memory
 from ckptreg.storage.location import Location
+from ckptreg.transforms.base import noted
 
 KEEP = "keep"
 # The folder is often a whole model's, whose weights, index and checksums must stay behind.
@@ -72,6 +73,10 @@ def with_model_options(
     given = {key: value for key, value in options.items() if key.replace("-", "_") in ours}
     asked = make_options(ModelOptions, given, f"{writer.name} writer")
     checkpoint = described(checkpoint, asked)
+    has_settings = asked.config or asked.rope_theta is not None
+    if has_settings and not (writer.abilities.conventions or hf_config(checkpoint)):
+        message = "The given settings serve this conversion only: there is no config.json for them."
+        checkpoint = noted(checkpoint, message)
     rest = {key: value for key, value in options.items() if key not in given}
     for key in rest.keys() - fields_dict(writer.Options).keys():
         # The writer's own error would offer only its own options.

@@ -1,7 +1,7 @@
 """Opening a checkpoint."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -20,15 +20,22 @@ from ckptreg.state.tensor import Tensor
 from ckptreg.storage.location import Location, PathLike
 from ckptreg.storage.unfinished import refuse_unfinished
 
+if TYPE_CHECKING:
+    from ckptreg.api.rules import RulesLike
+
 Readable = PathLike | Checkpoint
 
 
-def read(path: Readable, fmt: str | None = None, **options: Any) -> Checkpoint:
+def read(
+    path: Readable, fmt: str | None = None, *, rules: "RulesLike" = (), **options: Any
+) -> Checkpoint:
     """Open a checkpoint, reading only its metadata. With no `fmt`, the format is detected.
 
     `options` are the reader's; `ckptreg formats FMT` lists them.
     """
-    return open_checkpoint(path, fmt, options)
+    from ckptreg.api.rules import load_rules  # which may have to read a checkpoint
+
+    return open_checkpoint(path, fmt, options, load_rules(rules))
 
 
 def open_checkpoint(

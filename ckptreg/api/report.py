@@ -39,4 +39,9 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as `--json` prints it."""
         notes = [{"kind": note.kind, "message": note.message} for note in self.notes]
-        return {**attrs.asdict(self), "notes": notes, "nbytes": self.nbytes}
+        return {
+            **attrs.asdict(self),
+            "notes": notes,
+            "warnings": self.warnings,
+            "nbytes": self.nbytes,
+        }

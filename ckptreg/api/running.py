@@ -62,7 +62,7 @@ def _destination(planned: Planned, dst: str, writer: Writer, settings: Settings)
 
 def _with_old_checkpoint(order: Order, writer: Writer) -> Order:
     """One of another format must go, or the folder would be ambiguous."""
-    folder = Location(order.location.path, order.location.store)
+    folder = order.location.unrecorded()
     try:
         old = open_checkpoint(folder) if folder.is_dir() else None
     except CkptregError:

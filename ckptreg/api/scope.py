@@ -1,28 +1,22 @@
 """Which of a checkpoint's entries `diff` and `digest` look at."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypedDict
+from typing import Any
 
-from ckptreg.engine.settings import Progress, Settings
+from ckptreg.engine.settings import Settings
 from ckptreg.state import trees
 from ckptreg.state.checkpoint import Checkpoint
+from ckptreg.state.notes import PART_OF_LABEL
 from ckptreg.state.trees import Path
 from ckptreg.transforms.base import matching
 
 Globs = str | Sequence[str]
 
 
-class ReadingOptions(TypedDict, total=False):
-    """The keywords that say how the reading runs, as they do for `convert`."""
-
-    max_memory: int | str
-    jobs: int | None
-    progress: Progress | None
-
-
 def take_settings(options: dict[str, Any]) -> Settings:
     """Remove the keywords that say how the reading runs. Those that stay are the reader's."""
-    return Settings(**{k: options.pop(k) for k in ReadingOptions.__annotations__ if k in options})
+    keys = options.keys() & {"max_memory", "jobs", "progress"}
+    return Settings(**{key: options.pop(key) for key in keys})
 
 
 def contents(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -33,10 +27,10 @@ def contents(checkpoint: Checkpoint) -> dict[str, Any]:
     return parts | {"extra": extra, "rank_state": dict(enumerate(others, 1))}
 
 
-def warnings_of(checkpoint: Checkpoint) -> tuple[str, ...]:
+def warnings_of(checkpoint: Checkpoint) -> list[str]:
     """What its reader doubted or left out. No comparison of what was read can show that."""
     notes = checkpoint.notes
-    return tuple(note.message for note in notes if note.kind != "info" and not note.unless_format)
+    return [note.message for note in notes if note.kind != "info" and not note.unless_format]
 
 
 def label_of(path: Path) -> str:
@@ -50,6 +44,7 @@ def matched(paths: Iterable[Path], globs: Globs, flag: str) -> set[Path]:
     names = {
         path: {label_of(path[:length]) for length in range(1, len(path) + 1)}
         | ({label_of(path[1:2])} if path[0] in ("model", "optim") else set())
+        | {PART_OF_LABEL.get(path[0], label_of(path[:1]))}
         for path in paths
     }
     known = sorted(set().union(*names.values()))

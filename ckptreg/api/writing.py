@@ -17,7 +17,7 @@ from ckptreg.api.report import Report
 from ckptreg.api.rules import RulesLike, load_rules
 from ckptreg.contract import Writer
 from ckptreg.engine.settings import Progress, Settings
-from ckptreg.errors import OptionError
+from ckptreg.errors import OptionError, some
 from ckptreg.registry import Offer, registry
 from ckptreg.state.checkpoint import Checkpoint
 from ckptreg.storage.location import PathLike
@@ -61,6 +61,11 @@ def convert(
     from ckptreg.api.running import carry_out, rehearse
     from ckptreg.engine.executor import session
 
+    if stray := run.keys() - RunOptions.__annotations__.keys():
+        raise OptionError(
+            f"convert has no argument {some(sorted(stray))}. "
+            "The options of a format go in src_options or dst_options."
+        )
     started = time.perf_counter()
     with session(Settings(**run)) as settings:
         dst, rules = os.fspath(dst), load_rules(rules)

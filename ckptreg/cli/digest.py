@@ -31,7 +31,7 @@ def run(given: Namespace) -> int:
         terminal.say_json(result.to_dict())
         return 0
     if given.tensors:
-        for label, hashed in [*sorted(result.tensors.items()), *result.parts.items()]:
+        for label, hashed in [*sorted(result.by_tensor.items()), *result.by_part.items()]:
             terminal.say(f"{hashed}  {label}")
     terminal.say(result.whole)
     return 0

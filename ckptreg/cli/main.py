@@ -12,7 +12,7 @@ from types import ModuleType
 
 from ckptreg.cli import terminal
 from ckptreg.cli.parser import Parser
-from ckptreg.errors import CkptregError, OptionError, nearest
+from ckptreg.errors import CkptregError, OptionError, kind_of, nearest
 
 _REFUSED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = redacted(str(error))  # it may quote an argument
         terminal.complain("error", message)
         if "--json" in arguments:
-            terminal.say_json({"error": message, "kind": type(error).__name__})
+            terminal.say_json({"error": message, "kind": kind_of(error)})
         return _REFUSED
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -13,7 +13,7 @@ from ckptreg.state.source import Source
 from ckptreg.state.tensor import Tensor, view_key
 
 
-@frozen
+@frozen(kw_only=True)
 class Envelope:
     """How the saving job arranged its state, so that a writer can arrange it the same way."""
 

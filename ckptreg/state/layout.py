@@ -62,6 +62,11 @@ class Layout:
     """Rules that yield to all others, also to those that are added later."""
 
     def __attrs_post_init__(self) -> None:
+        if not (isinstance(self.axes, Mapping) and isinstance(self.rules, (list, tuple))):
+            raise OptionError(
+                "Layout takes a dict of sizes and a list of Rules. Give text such as dp=8 to "
+                "Layout.parse, and a file or table of rules to rules=."
+            )
         if not all(type(size) is int and size > 0 for size in self.axes.values()):
             raise OptionError(f"Every size in a layout must be a positive integer: {self}.")
         if self.world_size > limits.RANKS:

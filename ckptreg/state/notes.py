@@ -9,6 +9,8 @@ from ckptreg.state.tensor import Tensor
 
 Part = Literal["optimizer", "extra", "rank-state"]
 """What can be left out of a checkpoint as a whole."""
+PART_OF_LABEL = {"optim": "optimizer", "rank_state": "rank-state"}
+"""The parts that labels spell in another way. Users may type either."""
 
 
 @frozen

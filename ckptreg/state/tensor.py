@@ -163,6 +163,9 @@ class Tensor:
         return self.region(Box.whole(self.shape).along(range(self.ndim)[dim], offset, size))
 
     def reshape(self, shape: Sequence[int]) -> Tensor:
+        """One size may be -1, for what the others leave."""
+        if list(shape).count(-1) == 1 and (rest := -math.prod(shape)):
+            shape = [self.numel // rest if size == -1 else size for size in shape]
         if math.prod(shape) != self.numel or min(shape, default=0) < 0:
             raise ValueError(f"cannot reshape {self.shape} to {tuple(shape)}")
         base = self.base if isinstance(self, Reshape) else self

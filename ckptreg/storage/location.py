@@ -114,6 +114,10 @@ class Location:
         except (ValueError, RecursionError) as error:
             raise DamagedError(f"{self} is not valid JSON: {error}.") from error
 
+    def unrecorded(self) -> "Location":
+        """The same place. What is opened through it does not count as part of the checkpoint."""
+        return Location(self.path, self.store)
+
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Parse many files' headers: at once, where the store's latency makes that faster.
 

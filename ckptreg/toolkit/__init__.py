@@ -24,7 +24,14 @@ from ckptreg.containers.torch_save import (
 )
 from ckptreg.containers.zip import ZipArchive, plan_zip
 from ckptreg.contract import Abilities, Confidence, Match, Reader, Target, Writer
-from ckptreg.errors import DamagedError, NotFoundError, OptionError, UnsupportedError, some
+from ckptreg.errors import (
+    CkptregError,
+    DamagedError,
+    NotFoundError,
+    OptionError,
+    UnsupportedError,
+    some,
+)
 from ckptreg.hookspecs import hookimpl
 from ckptreg.options import option
 from ckptreg.plan import CallbackFile, Checksum, Plan, PlannedFile, Segment
@@ -99,6 +106,7 @@ __all__ = [
     "CallbackFile",
     "Checkpoint",
     "Checksum",
+    "CkptregError",
     "Comparison",
     "Confidence",
     "Config",

@@ -8,7 +8,7 @@ from attrs import evolve
 from ckptreg.errors import OptionError, nearest, some
 from ckptreg.state import trees
 from ckptreg.state.checkpoint import Checkpoint
-from ckptreg.state.notes import Part
+from ckptreg.state.notes import PART_OF_LABEL, Part
 from ckptreg.state.optimizer import Optimizer
 from ckptreg.state.pruning import pruned
 from ckptreg.transforms.base import (
@@ -57,6 +57,7 @@ def exclude(*globs: str) -> Transform:
 
 def drop(*parts: str) -> Transform:
     """Leave out `"optimizer"`, `"rank-state"`, or `"extra"`, of which rank state is a part."""
+    parts = tuple(PART_OF_LABEL.get(part, part) for part in parts)
     for part in parts:
         if part not in get_args(Part):
             raise OptionError(f"--drop cannot be {part!r}. {nearest(part, get_args(Part))}")

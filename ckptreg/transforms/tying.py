@@ -13,25 +13,25 @@ from ckptreg.transforms.base import Transform, noted
 from ckptreg.transforms.selection import without_keys
 
 
-def tie(one: str, other: str) -> Transform:
+def tie(a: str, b: str) -> Transform:
     """Make two model tensors one. The conversion is refused unless they hold the same bits.
 
-    If the model lacks `one`, as a file does that stores a tied weight once, it is added.
+    If the model lacks `a`, as a file does that stores a tied weight once, it is added.
     """
 
     def transform(checkpoint: Checkpoint) -> Checkpoint:
-        if one not in checkpoint.model and other in checkpoint.model:
-            model = {**checkpoint.model, one: checkpoint.model[other]}
-            aliases = {**checkpoint.aliases, one: checkpoint.aliases.get(other, other)}
-            message = f"The model lacked {one}, which is added as another name of {other}."
+        if a not in checkpoint.model and b in checkpoint.model:
+            model = {**checkpoint.model, a: checkpoint.model[b]}
+            aliases = {**checkpoint.aliases, a: checkpoint.aliases.get(b, b)}
+            message = f"The model lacked {a}, which is added as another name of {b}."
             return noted(evolve(checkpoint, model=model, aliases=aliases), message)
-        for name in (other, one):
+        for name in (b, a):
             if name not in checkpoint.model:
                 hint = nearest(name, checkpoint.model)
                 raise OptionError(f"--tie names {name!r}, which the model lacks. {hint}")
-        if one == other:
-            raise OptionError(f"--tie needs two names, and has {one!r} twice.")
-        return noted(tied(checkpoint, one, other), f"{one} and {other} are tied, as asked.")
+        if a == b:
+            raise OptionError(f"--tie needs two names, and has {a!r} twice.")
+        return noted(tied(checkpoint, a, b), f"{a} and {b} are tied, as asked.")
 
     return transform
 

@@ -47,7 +47,7 @@ def kinds(result):
 def test_a_real_checkpoint_is_sound_and_equals_its_ground_truth(case):
     checkpoint, truth = case.read(), case.expected()
     assert ckptreg.check(checkpoint).faults == ()
-    digests = ckptreg.digest(checkpoint).tensors
+    digests = ckptreg.digest(checkpoint).by_tensor
     assert {key: digests[key] for key in truth} == {
         k: by_the_docs(t).hex() for k, t in truth.items()
     }
@@ -133,6 +133,13 @@ def test_each_takes_the_readers_options(tmp_path, cli):
     assert (cli(*command).code, cli(*command, "--read-b", "model_key=other").code) == (0, 1)
 
 
+def test_a_part_has_the_same_names_in_every_command():
+    weights = ckptreg.digest(of(job()), only="model")
+    for name in "optim", "optimizer":
+        assert ckptreg.digest(of(job()), exclude=name) == weights
+        assert ckptreg.transforms.drop(name)(of(job())).optimizer is None
+
+
 def test_diff_looks_inside_foreign_objects():
     from argparse import Namespace
 
@@ -180,15 +187,17 @@ def test_digest_field_case(tmp_path, cli):
         flip(tmp_path / name, 1023.0)
         after = cli("digest", tmp_path / name, "--json").json
         assert after["whole"] != before["whole"]
-        assert [k for k, v in after["tensors"].items() if v != before["tensors"][k]] == ["model/a"]
+        assert [k for k, v in after["by_tensor"].items() if v != before["by_tensor"][k]] == [
+            "model/a"
+        ]
         assert kinds(ckptreg.diff(tmp_path / "2", tmp_path / name)) == {("model/a", "values")}
     assert "It affects model/a." in cli("digest", tmp_path / "3").err
 
 
 def test_a_parts_digest_is_that_of_the_part_alone():
     whole = ckptreg.digest(of(job()))
-    assert whole.parts["model"] == ckptreg.digest(of(job()["model"])).whole != whole.whole
-    assert whole.parts["model"] == ckptreg.digest(of(job()), exclude="optim").whole
+    assert whole.by_part["model"] == ckptreg.digest(of(job()["model"])).whole != whole.whole
+    assert whole.by_part["model"] == ckptreg.digest(of(job()), exclude="optim").whole
 
 
 def test_rank_state_does_not_tie_the_digest_to_a_layout(tmp_path):
@@ -281,6 +290,6 @@ def test_diff_and_digest_tell_what_a_reader_left_out(tmp_path, cli):
     ckptreg.convert(run, tmp_path / "out", dst_fmt="dcp")
     [warning] = ckptreg.digest(run).warnings
     assert "only the weights are read" in warning
-    assert ckptreg.diff(tmp_path / "out", run).warnings == (f"B: {warning}",)
+    assert ckptreg.diff(tmp_path / "out", run).warnings == [f"B: {warning}"]
     assert warning in cli("diff", run, tmp_path / "out").err
     assert warning in cli("digest", run).err

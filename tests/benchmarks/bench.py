@@ -81,7 +81,7 @@ class Bench:
             if name.startswith("ours"):
                 require_values(self.out, job.model, job.with_adam)
 
-        return self.interleaved(commands, check)
+        return self.interleaved(commands, check, lambda: warm(source))
 
     def stages(self, job):
         """The median seconds of each stage of the job."""

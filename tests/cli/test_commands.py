@@ -40,6 +40,7 @@ def test_a_dry_run_lists_the_files_and_writes_nothing(cli, tmp_path):
         ("-w wrappers=kep", "Did you mean 'keep'?"),
         ("-w success=perhaps", "takes true|false"),
         ("-w rope_theta=0", "must be a positive number"),
+        ("--to dtensor -w files=*{rank}.pt", "a name such as"),
         ("-w success", "joined by ="),
         ("--layuot dp=2", "Did you mean '--layout'?"),
         ("--overwr", "Did you mean '--overwrite'?"),
@@ -92,6 +93,16 @@ def test_a_name_that_suggests_another_format_needs_to(cli, tmp_path):
     result = cli("convert", DCP, tmp_path / "model.safetensors", "--json")
     assert result.code == 2
     assert "--to" in result.json["error"]
+
+
+def test_settings_that_no_file_records_are_said_to_be(cli, tmp_path):
+    result = cli("convert", DCP, tmp_path / "out", "-w", "rope_theta=5", "--dry-run")
+    assert (result.code, "this conversion only" in result.err) == (0, True)
+
+
+def test_a_refusals_kind_is_a_documented_one(cli, tmp_path):
+    (tmp_path / ".metadata").write_bytes(b"\x80\x04(")
+    assert cli("inspect", tmp_path, "--json").json["kind"] == "DamagedError"
 
 
 def test_inspect(cli):

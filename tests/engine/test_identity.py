@@ -5,6 +5,9 @@ import os
 import subprocess
 import sys
 
+from ckptreg import toolkit as kit
+from ckptreg.engine.identity import provenance
+from ckptreg.state.source import Memory
 from tests.support.corpus import cases
 
 DIGESTS = """
@@ -32,7 +35,7 @@ def test_the_corpus_has_the_same_digests_under_any_hash_seed():
         return dict(zip(map(str, cases()), json.loads(printed), strict=True))
 
     first = digests("1")
-    assert [name for name, (_, provenance) in first.items() if provenance is None] == []
+    assert [name for name, (_, digest) in first.items() if digest is None] == []
     assert digests("2") == first
 
 

@@ -13,7 +13,8 @@ from tests.docs.pages import ROOT, Page
 
 EXPORTS = """
     DCP_FILES SAFETENSORS_DTYPES SAFETENSORS_FILES Abilities Architecture Box CallbackFile
-    Checkpoint Checksum Comparison Confidence Config Cut DType DamagedError DcpContents Envelope
+    Checkpoint Checksum CkptregError
+    Comparison Confidence Config Cut DType DamagedError DcpContents Envelope
     FileSum Flat FlatUnit Foreign Fuse Global Layout Location Match NotFoundError Note
     Operation Optimizer OptionError Pad Parameter Plan PlannedFile RankFiles Reader Rotary Row
     Rule Schema Segment Shard Size Source Split Target Tensor TreeReadOptions TreeWriteOptions

@@ -78,7 +78,8 @@ def _files(
     checkpoint, parts = slicer.checkpoint, slicer.layout.size("tp")
     details, record = Details.of(checkpoint), _record(slicer, stand_ins).entries()
     metadata_key = (details and details.metadata_key) or "shard_metadata"
-    envelope = checkpoint.envelope if details else kit.Envelope(_KEYS[:1], _KEYS[1:])
+    usual = kit.Envelope(model_path=_KEYS[:1], optimizer_path=_KEYS[1:])
+    envelope = checkpoint.envelope if details else usual
     envelope = evolve(envelope, integer_keys=False, lists_param_names=False)
     target = evolve(target, options=kit.TreeWriteOptions(wrappers="strip"))
     for part in range(parts):

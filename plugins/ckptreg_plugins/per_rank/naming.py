@@ -75,7 +75,7 @@ def parse_pattern(given: Any) -> str:
 def parse_names(given: Any) -> tuple[Part, ...]:
     if isinstance(given, str) and given in CONVENTIONS:
         return CONVENTIONS[given]
-    if "{rank}" not in str(given):
+    if "{rank}" not in str(given) or "*" in str(given):
         raise kit.OptionError(
             f"files must be verl, accelerate or a name such as 'rank{{rank}}.pt', not {given!r}."
         )
