@@ -1,6 +1,7 @@
 """Plans: what a writer asks for, as plain data. The engine carries them out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ class PlannedFile:
     """Its path inside the output folder."""
     segments: Sequence[Segment] = field(repr=False)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(map(size_of, self.segments))
 

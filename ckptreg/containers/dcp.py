@@ -32,7 +32,7 @@ DCP_FILES = r"\.metadata|__\d+\.metadata|__\d+_\d+\.distcp"
 """The names of the container's files."""
 
 _ZSTD = "stream.zstd/1"
-_PLAIN = frozenset({str, int})
+_PLAIN, _INTEGERS = frozenset({str, int}), frozenset({int})
 
 
 @frozen
@@ -136,13 +136,14 @@ class _Reading:
         saved = properties["dtype"] if isinstance(properties, dict) else properties[0]
         dtype = as_dtype(saved.name)
         for chunk in entry["chunks"]:
-            box = Box(tuple(chunk.state["offsets"]), tuple(chunk.state["sizes"]))
-            if not all(type(n) is int for n in box.offsets + box.sizes):
+            offsets, sizes = tuple(chunk.state["offsets"]), tuple(chunk.state["sizes"])
+            if not _INTEGERS.issuperset(map(type, offsets + sizes)):
                 raise TypeError(f"a chunk of {key} is not a box")
-            if box.numel:
-                place = places[key, box.offsets]
-                data = TensorItem(dtype, box.sizes, key, *self._locate(place))
-                self._shards[key].append(Shard(box, data, _rank(place["relative_path"])))
+            if 0 not in sizes:
+                place = places[key, offsets]
+                data = TensorItem(dtype, sizes, key, *self._locate(place))
+                rank = _rank(place["relative_path"])
+                self._shards[key].append(Shard(Box(offsets, sizes), data, rank))
         return dtype, checked_shape(entry["size"], dtype, f"{self._folder}: {key}")
 
     def _locate(self, place: dict[str, Any]) -> tuple[Source, int, int, bool]:
@@ -152,11 +153,11 @@ class _Reading:
         file = self._files[name]
         if type(offset) is not int or type(length) is not int:
             raise TypeError("an item's place is not two integers")
-        if offset + length > file.size:
+        if not 0 <= offset <= offset + length <= file.size:
             refuse_impostor(file)
-        file.require(offset, length)
-        transforms = list(place.get("transform_descriptors") or ())
-        if transforms not in ([], [_ZSTD]):
+            file.require(offset, length)
+        transforms = place.get("transform_descriptors")
+        if transforms and list(transforms) != [_ZSTD]:
             raise UnsupportedError(
                 f"{file.name} is encoded with {trees.brief(transforms)}. Only zstd is known."
             )

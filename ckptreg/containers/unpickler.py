@@ -101,7 +101,9 @@ _VALUES: Calls = {
     Global("builtins", "complex"): complex,
     Global("builtins", "getattr"): _getattr,
     Global("_codecs", "encode"): _encode,
-    Global("torch", "Size"): lambda sizes: Size(_sequence(sizes)),
+    Global("torch", "Size"): lambda sizes: Size(
+        sizes if type(sizes) is tuple else _sequence(sizes)
+    ),
 }
 
 
@@ -133,9 +135,10 @@ def _run(
     end, protocol = len(data), 2
     maker = decode = None
     spare = limits.grown(end // 10)  # for calls to copy: a few bytes can ask for another copy
-    # An iterator is much quicker than an index. These methods read it, tell and seek.
+    # An iterator is much quicker than an index. These methods tell and seek.
     stream: Any = iter(data)
-    byte, left, seek = stream.__next__, stream.__length_hint__, stream.__setstate__
+    left, seek = stream.__length_hint__, stream.__setstate__
+    fours = zip(stream, stream, stream, stream, strict=False)
     seek(at)
 
     def take(size: int) -> bytes:
@@ -159,13 +162,15 @@ def _run(
             if op == 148:  # MEMOIZE
                 memo[len(memo)] = stack[-1]
             elif op == 104:  # BINGET
-                push(memo[byte()])
+                push(memo[next(stream)])
             elif op == 106:  # LONG_BINGET
-                push(memo[byte() | byte() << 8 | byte() << 16 | byte() << 24])
+                a, b, c, d = next(fours)
+                push(memo[a + (b + (c + d * 256) * 256) * 256])
             elif op == 75:  # BININT1
-                push(byte())
+                push(next(stream))
             elif op == 114:  # LONG_BINPUT
-                memo[byte() | byte() << 8 | byte() << 16 | byte() << 24] = stack[-1]
+                a, b, c, d = next(fours)
+                memo[a + (b + (c + d * 256) * 256) * 256] = stack[-1]
             elif op == 40:  # MARK
                 marks.append(len(stack))
             elif op == 134:  # TUPLE2
@@ -194,7 +199,8 @@ def _run(
             elif op == 129:  # NEWOBJ
                 if type(args := pop()) is not tuple:
                     raise TypeError("a call's arguments are not a tuple")
-                stack[-1] = Foreign(_maker(stack[-1]), args, True)
+                kind = stack[-1]
+                stack[-1] = Foreign(kind if type(kind) is Global else _maker(kind), args, True)
             elif op == 98:  # BUILD
                 state = pop()
                 if type(stack[-1]) is Foreign:
@@ -204,15 +210,16 @@ def _run(
                 else:
                     _set_attributes(stack[-1], state)
             elif op == 113:  # BINPUT
-                memo[byte()] = stack[-1]
+                memo[next(stream)] = stack[-1]
             elif op == 77:  # BININT2
-                push(byte() | byte() << 8)
+                push(next(stream) + next(stream) * 256)
                 # Many in a row are read at once: each rank's DeviceMesh lists all ranks.
                 if len(stack) > _LONG_LIST and (run := _SHORTS.match(data, end - left())):
                     stack += struct.unpack("<" + "xH" * (len(run[0]) // 3), take(len(run[0])))
             elif op in _COUNTED:
                 width, parse = _COUNTED[op]
-                push(parse(take(byte() if width == 1 else int.from_bytes(take(width), "little"))))
+                size = next(stream) if width == 1 else int.from_bytes(take(width), "little")
+                push(parse(take(size)))
             elif op in _NUMBERS:
                 push(_NUMBERS[op].unpack(take(_NUMBERS[op].size))[0])
             elif op == 116:  # TUPLE
@@ -238,7 +245,7 @@ def _run(
             elif op == 149:  # FRAME
                 take(8)
             elif op == 128:  # PROTO
-                protocol = byte()
+                protocol = next(stream)
             elif op == 46:  # STOP
                 return pop(), end - left()
             elif op == 143:  # EMPTY_SET
@@ -277,9 +284,11 @@ def _maker(maker: Any) -> Any:
 def _set_items(target: Any, items: list[Any]) -> None:
     """`items` are keys and values in turn."""
     if isinstance(target, dict):
-        for at in range(0, len(items), 2):
-            key = items[at]
-            target[key if type(key) is str else _key(key)] = items[at + 1]
+        if len(items) % 2:
+            raise ValueError("a key has no value")
+        pairs = iter(items)
+        for key in pairs:
+            target[key if type(key) is str else _key(key)] = next(pairs)
     elif type(target) is Foreign:
         target.entries += zip(items[::2], items[1::2], strict=True)
     else:

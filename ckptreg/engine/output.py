@@ -8,7 +8,7 @@ from attrs import frozen
 
 from ckptreg.errors import DestinationError
 from ckptreg.storage.descriptors import borrow, give_back
-from ckptreg.storage.local import explained
+from ckptreg.storage.local import explain, explained
 
 _WORTH_FLUSHING = 256 << 10
 
@@ -37,10 +37,10 @@ class LocalOutput:
 
     def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
         path = f"{self.folder}/{name}"
-        with explained("write", path):
+        try:
             descriptor = _open_staged(path)
             try:
-                done = 0
+                done = os.pwrite(descriptor, data, offset)
                 while done < len(data):
                     done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
                 if self.durable:
@@ -49,6 +49,8 @@ class LocalOutput:
                     os.posix_fadvise(descriptor, offset, done, os.POSIX_FADV_DONTNEED)
             finally:
                 give_back(path, os.O_WRONLY, descriptor)
+        except OSError as error:
+            raise explain(error, "write", path) from error
 
 
 def _open_staged(path: str) -> int:

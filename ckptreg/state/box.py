@@ -61,6 +61,8 @@ class Box(NamedTuple):
         """This box, counted from the first element of `outer`."""
         if not any(outer.offsets):
             return self
+        if self is outer:
+            return Box((0,) * len(self.sizes), self.sizes)
         return Box(tuple(map(sub, self.offsets, outer.offsets)), self.sizes)
 
     def within(self, outer: "Box") -> "Box":

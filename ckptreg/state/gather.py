@@ -8,7 +8,7 @@ scratch buffer and works through its box in bands.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import mul
+from operator import add, mul
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,7 @@ class Gatherer:
             return
         match tensor:
             case views.Window():
-                skip = sum(map(mul, box.offsets, tensor.strides)) * tensor.dtype.itemsize
+                skip = sum(map(mul, box.offsets, tensor.strides)) * out.itemsize
                 self._window(tensor, tensor.offset + skip, out)
             case views.Deferred():
                 self.fill(tensor.resolve(), box, out)
@@ -171,14 +171,15 @@ class Gatherer:
 
 def part_of(array: Array, box: Box) -> Array:
     """A view of `box`. The ellipsis keeps a 0-d array an array."""
-    index: Any = (*box.slices, ...)
+    offsets, sizes = box
+    index: Any = (*map(slice, offsets, map(add, offsets, sizes)), ...)
     part: Array = array[index]
     return part
 
 
 def bytes_of(array: Array) -> memoryview:
     """The memory of a contiguous array."""
-    return np.frombuffer(array, np.uint8).data
+    return np.frombuffer(array, _BITS[1]).data
 
 
 def bits_of(raw: Array, dtype: DType, shape: Shape) -> Array:

@@ -42,7 +42,7 @@ class Tiling:
                 for other in self._boxes[index + 1 : end]:
                     if box.intersect(other):
                         return f"shards {box} and {other} overlap"
-        covered, total = sum(box.numel for box in self._boxes), math.prod(self._shape)
+        covered, total = sum([math.prod(box.sizes) for box in self._boxes]), math.prod(self._shape)
         if covered != total:
             return f"its shards leave a hole: they hold {covered} of {total} elements"
         return None

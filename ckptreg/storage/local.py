@@ -26,10 +26,10 @@ def explained(action: str, path: object) -> Iterator[None]:
     except (StorageError, NotFoundError):
         raise
     except OSError as error:
-        raise _explain(error, action, path) from error
+        raise explain(error, action, path) from error
 
 
-def _explain(error: OSError, action: str, path: object) -> Exception:
+def explain(error: OSError, action: str, path: object) -> Exception:
     kind = NotFoundError if isinstance(error, FileNotFoundError) else StorageError
     return kind(f"Cannot {action} {path}: {error.strerror or error}.")
 
@@ -51,7 +51,7 @@ class LocalFile(Source):
             finally:
                 give_back(self.absolute_path, os.O_RDONLY, descriptor)
         except OSError as error:
-            raise _explain(error, "read", self.name) from error
+            raise explain(error, "read", self.name) from error
         if buffer or (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns):
             raise DamagedError(f"{self.name} has changed since it was opened.")
 
