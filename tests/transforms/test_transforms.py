@@ -96,7 +96,7 @@ def test_dropped_rank_state_is_no_warning(tmp_path):
         (["--only", "layers"], "matches nothing. Did you mean 'layers*'?"),
         (["--exclude", "*"], "would leave no tensor"),
         (["--exclude", "extra/lodaer"], "Did you mean 'extra/loader'?"),
-        (["--drop", "optim"], "Did you mean 'optimizer'?"),
+        (["--drop", "optimiser"], "Did you mean 'optimizer'?"),
         (["--rename", "layer=x"], "matches nothing"),
         (["--rename", "embed=head"], "both embed.weight and head.weight 'head.weight'"),
         (["--rename", "embed=*"], "more * on the right"),
