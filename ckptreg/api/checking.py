@@ -11,14 +11,14 @@ from ckptreg.api.agreement import labelled_replicas
 from ckptreg.api.detection import detect
 from ckptreg.api.reading import Readable, open_checkpoint
 from ckptreg.api.rules import RulesLike, load_rules
-from ckptreg.api.scope import Globs, label_of, matched, take_settings
+from ckptreg.api.scope import Globs, label_of, matched
 from ckptreg.containers.safetensors import load_safetensors
 from ckptreg.containers.torch_save import load_torch_save
-from ckptreg.engine.settings import Settings
+from ckptreg.engine.settings import Settings, take_settings
 from ckptreg.errors import CkptregError, DamagedError, NotFoundError, UnsupportedError
 from ckptreg.state import trees
 from ckptreg.state.checkpoint import Checkpoint
-from ckptreg.state.notes import Comparison, Fault, FaultKind, Note
+from ckptreg.state.notes import Comparison, Fault, FaultKind, Note, warnings_in
 from ckptreg.state.source import Source
 from ckptreg.state.tensor import Tensor
 from ckptreg.storage.location import Location
@@ -46,7 +46,7 @@ class Check:
     @property
     def warnings(self) -> list[str]:
         """The reader's doubts, and what it left out."""
-        return [note.message for note in self.notes if note.kind != "info"]
+        return warnings_in(self.notes)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as `--json` prints it."""
@@ -66,7 +66,7 @@ def check(
 
     `options` are the reader's, and `max_memory`, `jobs` and `progress`.
     """
-    settings = take_settings(options)
+    settings = take_settings(options, "progress")
     return find_faults(path, fmt, options, rules, allow_inf, settings)
 
 

@@ -13,7 +13,8 @@ from attrs import frozen
 
 from ckptreg.api.reading import Readable, open_checkpoint
 from ckptreg.api.rules import RulesLike, load_rules
-from ckptreg.api.scope import Globs, contents, in_scope, label_of, take_settings, warnings_of
+from ckptreg.api.scope import Globs, contents, in_scope, label_of, warnings_of
+from ckptreg.engine.settings import take_settings
 from ckptreg.state import trees
 from ckptreg.state.notes import Fault
 from ckptreg.state.tensor import Tensor
@@ -60,7 +61,7 @@ def digest(
     from ckptreg.engine.scan import Hash
     from ckptreg.engine.survey import Job, survey
 
-    settings = take_settings(options)
+    settings = take_settings(options, "progress")
     checkpoint = open_checkpoint(path, fmt, options, load_rules(rules))
     parts = contents(checkpoint)
     del parts["rank_state"]  # no other layout has the same

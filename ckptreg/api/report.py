@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from ckptreg.plan import Estimate
-from ckptreg.state.notes import Note
+from ckptreg.state.notes import Note, warnings_in
 
 
 @attrs.frozen(kw_only=True)
@@ -34,7 +34,7 @@ class Report:
     @property
     def warnings(self) -> list[str]:
         """What `strict` would have refused: doubts, and all that was dropped unasked."""
-        return [note.message for note in self.notes if note.kind != "info"]
+        return warnings_in(self.notes)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as `--json` prints it."""

@@ -18,7 +18,7 @@ from ckptreg.engine.run import Run
 from ckptreg.engine.settings import Settings
 from ckptreg.errors import CkptregError, UnsupportedError
 from ckptreg.plan import Estimate
-from ckptreg.state.notes import Note
+from ckptreg.state.notes import Note, warnings_in
 from ckptreg.storage.location import Location
 
 
@@ -76,5 +76,5 @@ def _with_old_checkpoint(order: Order, writer: Writer) -> Order:
 
 
 def _allowed(notes: Iterable[Note], settings: Settings) -> None:
-    if settings.strict and (refused := [note.message for note in notes if note.kind != "info"]):
+    if settings.strict and (refused := warnings_in(notes)):
         raise UnsupportedError(f"Refused because of --strict: {' '.join(refused)}")

@@ -3,20 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ckptreg.engine.settings import Settings
 from ckptreg.state import trees
 from ckptreg.state.checkpoint import Checkpoint
-from ckptreg.state.notes import PART_OF_LABEL
+from ckptreg.state.notes import PART_OF_LABEL, warnings_in
 from ckptreg.state.trees import Path
 from ckptreg.transforms.base import matching
 
 Globs = str | Sequence[str]
-
-
-def take_settings(options: dict[str, Any]) -> Settings:
-    """Remove the keywords that say how the reading runs. Those that stay are the reader's."""
-    keys = options.keys() & {"max_memory", "jobs", "progress"}
-    return Settings(**{key: options.pop(key) for key in keys})
 
 
 def contents(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -29,8 +22,7 @@ def contents(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def warnings_of(checkpoint: Checkpoint) -> list[str]:
     """What its reader doubted or left out. No comparison of what was read can show that."""
-    notes = checkpoint.notes
-    return [note.message for note in notes if note.kind != "info" and not note.unless_format]
+    return warnings_in(note for note in checkpoint.notes if not note.unless_format)
 
 
 def label_of(path: Path) -> str:

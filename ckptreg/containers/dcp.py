@@ -153,9 +153,9 @@ class _Reading:
         file = self._files[name]
         if type(offset) is not int or type(length) is not int:
             raise TypeError("an item's place is not two integers")
-        if not 0 <= offset <= offset + length <= file.size:
+        if offset + length > file.size:
             refuse_impostor(file)
-            file.require(offset, length)
+        file.require(offset, length)
         transforms = place.get("transform_descriptors")
         if transforms and list(transforms) != [_ZSTD]:
             raise UnsupportedError(

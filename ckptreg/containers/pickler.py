@@ -135,9 +135,8 @@ class _Pickler:
         self.out += pickle.NEWOBJ if record.new else pickle.REDUCE
         if remember:
             self._remember(record)
-        if record.items or record.entries:
-            self._items(record.items)
-            self._entries(record.entries)
+        self._items(record.items)
+        self._entries(record.entries)
         if record.state is not None:
             self.save(record.state)
             self.out += pickle.BUILD

@@ -61,8 +61,6 @@ _COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
 
 def _key(key: Any) -> Any:
     """Hashing a tuple recurses without any bound, so a key's size is checked first."""
-    if not isinstance(key, tuple):
-        return key
     pending = [key]
     for _ in range(_KEY_NODES):
         if not pending:
@@ -101,9 +99,7 @@ _VALUES: Calls = {
     Global("builtins", "complex"): complex,
     Global("builtins", "getattr"): _getattr,
     Global("_codecs", "encode"): _encode,
-    Global("torch", "Size"): lambda sizes: Size(
-        sizes if type(sizes) is tuple else _sequence(sizes)
-    ),
+    Global("torch", "Size"): lambda sizes: Size(_sequence(sizes)),
 }
 
 
@@ -199,8 +195,7 @@ def _run(
             elif op == 129:  # NEWOBJ
                 if type(args := pop()) is not tuple:
                     raise TypeError("a call's arguments are not a tuple")
-                kind = stack[-1]
-                stack[-1] = Foreign(kind if type(kind) is Global else _maker(kind), args, True)
+                stack[-1] = Foreign(_maker(stack[-1]), args, True)
             elif op == 98:  # BUILD
                 state = pop()
                 if type(stack[-1]) is Foreign:
@@ -288,7 +283,7 @@ def _set_items(target: Any, items: list[Any]) -> None:
             raise ValueError("a key has no value")
         pairs = iter(items)
         for key in pairs:
-            target[key if type(key) is str else _key(key)] = next(pairs)
+            target[_key(key) if isinstance(key, tuple) else key] = next(pairs)
     elif type(target) is Foreign:
         target.entries += zip(items[::2], items[1::2], strict=True)
     else:

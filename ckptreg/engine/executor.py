@@ -91,6 +91,12 @@ def run_steps(
     return [results[index] for index in range(len(steps))]
 
 
+def in_tasks(steps: Sequence[Step], count: int, least: int, most: int) -> Iterator[range]:
+    """About `count` tasks, as far as each then has from `least` to `most` bytes."""
+    share = sum(step.nbytes for step in steps) // count
+    return batched(steps, min(max(share, least), most))
+
+
 def batched(steps: Iterable[Step], task_bytes: int) -> Iterator[range]:
     """The indices of consecutive steps, in tasks of about one size."""
     start = stop = cost = 0

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from attrs import evolve, field, frozen
 
@@ -72,3 +72,9 @@ class Settings:
                 f"To go on with this run, max_memory must be at least {least >> 10}K."
             )
         return evolve(self, block=block_bytes)
+
+
+def take_settings(options: dict[str, Any], *more: str) -> Settings:
+    """Remove `max_memory`, `jobs` and any `more` from keywords. The rest are a format's."""
+    keys = options.keys() & {"max_memory", "jobs", *more}
+    return Settings(**{key: options.pop(key) for key in keys})

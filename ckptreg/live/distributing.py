@@ -13,6 +13,7 @@ from torch.distributed._shard.sharded_tensor.metadata import ShardedTensorMetada
 from torch.distributed._shard.sharded_tensor.shard import Shard as LocalShard
 from torch.distributed._tensor import DTensor, Replicate, Shard  # type: ignore[attr-defined]
 
+from ckptreg.engine.settings import take_settings
 from ckptreg.errors import OptionError, some
 from ckptreg.live import job
 from ckptreg.live.fill import read_whole, run_fills
@@ -49,7 +50,7 @@ def distributed_state_dict(
         # An error spreads along one dim of the mesh after another, and so reaches every rank.
         for ranks in (teams := [job.ranks_of(each) for each in groups]):
             sessions.enter_context(ranks.session())
-        settings = job.take_settings(options)
+        settings = take_settings(options)
         wanted = None if reference is None else _Reference(reference)
         checkpoint = job.opened(path, options, wanted.shapes if wanted else None)
         findings.warnings += job.vetted(checkpoint, teams[-1], settings)

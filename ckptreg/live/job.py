@@ -51,11 +51,6 @@ def device_types(group: Any) -> list[str]:
     return [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
 
 
-def take_settings(options: dict[str, Any]) -> Settings:
-    """Remove the keywords that say how to run from those that are the reader's."""
-    return Settings(**{key: options.pop(key) for key in ("max_memory", "jobs") if key in options})
-
-
 def opened(
     source: Loadable, options: Mapping[str, Any], shapes: Mapping[str, Shape] | None = None
 ) -> Checkpoint:

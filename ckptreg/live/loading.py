@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ckptreg.engine.compare import differences
-from ckptreg.engine.settings import Settings
+from ckptreg.engine.settings import Settings, take_settings
 from ckptreg.errors import some
 from ckptreg.live import job
 from ckptreg.live.fill import fills_of, narrowed, read_whole, run_fills
@@ -47,7 +47,7 @@ def load_into(
     """
     ranks, findings = job.ranks_of(group, no_dist), Findings()
     with ranks.session():
-        settings, live = job.take_settings(options), LiveModel(model)
+        settings, live = take_settings(options), LiveModel(model)
         checkpoint = job.opened(path, options, live.shapes)
         findings.warnings += job.vetted(checkpoint, ranks, settings)
         saved = {**checkpoint.model, **checkpoint.module_state}

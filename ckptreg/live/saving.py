@@ -13,6 +13,7 @@ from ckptreg.api.report import Report
 from ckptreg.api.writing import write
 from ckptreg.engine.executors.collective import Collective
 from ckptreg.engine.schedule import Copy
+from ckptreg.engine.settings import take_settings
 from ckptreg.engine.worker import Step
 from ckptreg.errors import OptionError
 from ckptreg.live import job
@@ -95,7 +96,7 @@ def write_together(
     with job.ranks_of(group).session():
         if not job.is_distributed() or options.get("executor"):
             raise OptionError("A collective write needs torch.distributed, and takes no executor.")
-        settings = job.take_settings(dict(options))
+        settings = take_settings(dict(options))
         own, dst = read(source), os.fspath(place)
     exchange = Exchange(group, settings.block_bytes * settings.workers // 2)
     ranks = _Owners(exchange.rank, exchange.size, exchange.all_gather)

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint import metadata, storage
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
+from ckptreg.engine.settings import take_settings
 from ckptreg.errors import OptionError
 from ckptreg.live import job
 from ckptreg.live.dcp_keys import KEEP, Keys
@@ -27,7 +28,7 @@ class StorageReader(storage.StorageReader):
     """
 
     def __init__(self, path: job.Loadable | None = None, **options: Any) -> None:
-        self._settings = job.take_settings(options)
+        self._settings = take_settings(options)
         self._path, self._options = path, options
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:

@@ -62,7 +62,7 @@ class Box(NamedTuple):
         if not any(outer.offsets):
             return self
         if self is outer:
-            return Box((0,) * len(self.sizes), self.sizes)
+            return Box.whole(self.sizes)
         return Box(tuple(map(sub, self.offsets, outer.offsets)), self.sizes)
 
     def within(self, outer: "Box") -> "Box":

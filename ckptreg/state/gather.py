@@ -8,7 +8,7 @@ scratch buffer and works through its box in bands.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import add, mul
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -171,8 +171,7 @@ class Gatherer:
 
 def part_of(array: Array, box: Box) -> Array:
     """A view of `box`. The ellipsis keeps a 0-d array an array."""
-    offsets, sizes = box
-    index: Any = (*map(slice, offsets, map(add, offsets, sizes)), ...)
+    index: Any = (*box.slices, ...)
     part: Array = array[index]
     return part
 

@@ -1,5 +1,6 @@
 """What a conversion or a check has to find out, and to tell its user."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from attrs import frozen
@@ -29,6 +30,11 @@ class Note:
     """A part that takes the note with it when it is left out."""
     is_fault: bool = False
     """Whether it shows damage that a conversion can live with. `check` lists it as a fault."""
+
+
+def warnings_in(notes: Iterable[Note]) -> list[str]:
+    """The messages that `strict` refuses."""
+    return [note.message for note in notes if note.kind != "info"]
 
 
 @frozen

@@ -19,7 +19,7 @@ import ray
 from ray.cloudpickle import CloudPickler
 from ray.exceptions import RayError, RayTaskError
 
-from ckptreg.engine.executor import Executor, Finished, batched
+from ckptreg.engine.executor import Executor, Finished, in_tasks
 from ckptreg.engine.executors.threads import Threads
 from ckptreg.engine.settings import Settings
 from ckptreg.engine.worker import Outcome, Step
@@ -65,7 +65,7 @@ class Ray(Executor):
             return
         theirs = Settings(max_memory=settings.max_memory, jobs=settings.jobs or _THREADS)
         theirs, parcels = theirs.with_block(settings.block_bytes), Parcels()
-        share = sum(step.nbytes for step in steps) // (_cpus() * _TASKS_PER_CPU)
+        tasks = in_tasks(steps, _cpus() * _TASKS_PER_CPU, settings.block_bytes, _LARGEST_TASK)
         running: dict[Any, range] = {}
 
         def collect(left: int) -> Finished:
@@ -76,7 +76,7 @@ class Ray(Executor):
                     yield [task[index] for index in inner], outcome
 
         try:
-            for task in batched(steps, min(max(share, settings.block_bytes), _LARGEST_TASK)):
+            for task in tasks:
                 parcel = parcels.pack([steps[index] for index in task])
                 running[_run_task.remote(*parcel, theirs)] = task
                 yield from collect(_cpus() * _TASKS_AHEAD)

@@ -7,12 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from queue import SimpleQueue
 
-from ckptreg.engine.executor import STEP_COST, Executor, Finished, batched
+from ckptreg.engine.executor import STEP_COST, Executor, Finished, in_tasks
 from ckptreg.engine.settings import Settings
 from ckptreg.engine.worker import Outcome, Step, Worker
 
 _TASKS_AHEAD = 4
-_TASKS_EACH = 32
+_TASKS_EACH = 32  # enough to keep every thread busy to the end
 _LARGEST_TASK = 32 << 20
 _MANY_STEPS = 32
 _TINY = 3 * STEP_COST
@@ -38,12 +38,6 @@ class _Turns:
         yield
 
 
-def _tasks(steps: Sequence[Step], settings: Settings) -> Iterator[range]:
-    """Tasks of several blocks, where there are enough to keep the threads busy to the end."""
-    share = sum(step.nbytes for step in steps) // (settings.workers * _TASKS_EACH)
-    return batched(steps, min(max(share, settings.block_bytes), _LARGEST_TASK))
-
-
 class Threads(Executor):
     def run(self, steps: Sequence[Step], settings: Settings) -> Finished:
         local, turns = threading.local(), _Turns()
@@ -60,7 +54,8 @@ class Threads(Executor):
         finished: SimpleQueue[Future[tuple[range, Outcome]]] = SimpleQueue()
         running, most = 0, _TASKS_AHEAD * settings.workers
         try:
-            for task in _tasks(steps, settings):
+            count = settings.workers * _TASKS_EACH
+            for task in in_tasks(steps, count, settings.block_bytes, _LARGEST_TASK):
                 pool.submit(run, task).add_done_callback(finished.put)
                 running += 1
                 while running > most or not finished.empty():

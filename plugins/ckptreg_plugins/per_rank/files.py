@@ -96,7 +96,6 @@ def companions(files: RankFiles, sets: Sequence[RankFiles]) -> list[RankFiles]:
 
 def checkpoint_files(location: Location, pattern: str | None) -> list[RankFiles]:
     """The sets that belong together: the model's, the optimizer's and those of other state."""
-    # A location of its own, as what is only glanced at is no part of the checkpoint.
     sets = candidates(location.unrecorded(), pattern)
     leaders = [files for files in sets if pattern or is_verl(files) or glance(files)]
     named = [files for files in sets if is_chosen(files, location)]
