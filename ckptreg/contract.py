@@ -19,12 +19,16 @@ API_VERSION = 2
 
 
 class Confidence(IntEnum):
+    RUN_FOLDER = 5
+    """The folder holds saves of this format, and may be a checkpoint of another itself."""
     CONTAINER = 10
     """The files are of a container that this format uses, as others may."""
     FORMAT = 20
     """Names or headers are this format's own."""
     DIALECT = 30
     """The files are of a variant of another format, and that variant is this format."""
+    STEP_FOLDER = 40
+    """The folder is a trainer's, whose parts are in other formats."""
 
 
 @frozen
@@ -36,6 +40,8 @@ class Match:
 class Reader(ABC):
     name: ClassVar[str]
     Options: ClassVar[type[Any]] = NoOptions
+    supersedes: ClassVar[tuple[str, ...]] = ()
+    """The formats that read a part of the same folders, and serve a job that needs no more."""
 
     @abstractmethod
     def detect(self, location: Location) -> Match | None:

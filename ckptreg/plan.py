@@ -108,6 +108,8 @@ class Plan:
     comparisons: Sequence[Comparison] = ()
     read_options: Mapping[str, Any] = field(factory=dict)
     """What `verify` must tell the format's reader, because the files do not say."""
+    placed: Sequence[str] = ()
+    """The side files that the writer has put in another place, and that need no copy at the top."""
 
 
 @frozen(kw_only=True)

@@ -162,6 +162,27 @@ def get(tree: Any, path: Path) -> Any:
     return tree
 
 
+def has(tree: Any, path: Path) -> bool:
+    for key in path:
+        is_item = isinstance(tree, list | tuple) and type(key) is int and key < len(tree)
+        if not (is_item or (isinstance(tree, dict) and key in tree)):
+            return False
+        tree = tree[key]
+    return True
+
+
+def replaced(tree: Any, path: Path, node: Any) -> Any:
+    """`tree` with `node` at `path`, in place of what was there. Missing containers are made."""
+    if not path:
+        return node
+    key, rest = path[0], path[1:]
+    inner = replaced(tree[key] if has(tree, (key,)) else None, rest, node)
+    if isinstance(key, int) and not isinstance(tree, dict):
+        items = tree if isinstance(tree, list | tuple) else []
+        return type(items)([*items[:key], inner, *items[key + 1 :]])
+    return like(tree, {**tree, key: inner}) if isinstance(tree, dict) else {key: inner}
+
+
 def without(tree: Any, path: Path) -> Any:
     """`tree` less the node at `path`, and less the containers that held nothing else."""
     key, *rest = path

@@ -7,6 +7,7 @@ import ckptreg
 from ckptreg import transforms
 from ckptreg.cli import convert, flags
 from ckptreg.cli.parser import Parser
+from ckptreg.reading.detection import for_weights
 from ckptreg.reading.opening import open_checkpoint
 from ckptreg.reading.rules import load_rules
 
@@ -22,7 +23,9 @@ def add_arguments(parser: Parser) -> None:
 
 def run(args: Namespace) -> int:
     options, rules = flags.pairs("-r", args.read_option), load_rules(args.rules)
-    sources = [open_checkpoint(path, args.src_fmt, options, rules) for path in args.sources]
+    sources = [
+        open_checkpoint(path, args.src_fmt, options, rules, for_weights) for path in args.sources
+    ]
     if args.weights is not None:
         sources = list(map(transforms.use_weights(args.weights), sources))
     coefficients = None if args.coefficients is None else args.coefficients.split(",")

@@ -13,6 +13,7 @@ from ckptreg.models.conventions import with_convention
 from ckptreg.notes import Note
 from ckptreg.quantization.dequantizing import coded_tensors
 from ckptreg.reading.accounting import refuse_minor_part
+from ckptreg.reading.detection import for_weights
 from ckptreg.reading.opening import Readable, open_checkpoint
 from ckptreg.recognition import model_of
 from ckptreg.tensor import Parameter, Tensor
@@ -30,7 +31,7 @@ def average(sources: Iterable[Readable], coefficients: Iterable[float] | None = 
     """
     given = [sources] if isinstance(sources, str | os.PathLike | Checkpoint) else list(sources)
     factors = _checked(coefficients, len(given))
-    opened = [_without_optimizer(open_checkpoint(source)) for source in given]
+    opened = [_without_optimizer(open_checkpoint(source, suffices=for_weights)) for source in given]
     labels = [c.origin.path if c.origin else f"source {n}" for n, c in enumerate(opened, 1)]
     for checkpoint, label in zip(opened, labels, strict=True):
         _require_plain_weights(checkpoint, label)

@@ -39,7 +39,7 @@ def without_earlier_output(checkpoint: Checkpoint, dst: Location) -> Checkpoint:
 def with_companions(plan: Plan, model: Model, writer: Writer, layout: Layout) -> Plan:
     """Add the files that travel with a checkpoint, but none that the writer makes anew."""
     checkpoint, convention = model.checkpoint, model.hidden_convention
-    made = {file.name for file in plan.files}
+    made = {*plan.placed, *(file.name for file in plan.files)}
     side_files = {name: file for name, file in checkpoint.side_files.items() if name not in made}
     aliases = {} if writer.abilities.ties else checkpoint.aliases
     notes = []

@@ -59,10 +59,11 @@ def convert(
             f"convert has no argument {some(sorted(stray))}. "
             "The options of a format go in src_options or dst_options."
         )
+    transforms = list(transforms)
     started = time.perf_counter()
     with session(Settings(**run)) as settings:
         request = open_request(
-            src, dst, src_fmt, dst_fmt, layout, rules, src_options, dst_options, like
+            src, dst, src_fmt, dst_fmt, layout, rules, src_options, dst_options, like, transforms
         )
         model, request = transform(transforms, request)
         model = map_weights(model, request)

@@ -15,7 +15,7 @@ from ckptreg.notes import Note
 from ckptreg.options import make_options
 from ckptreg.plugin_errors import plugin_errors
 from ckptreg.reading import sidecar
-from ckptreg.reading.detection import detect
+from ckptreg.reading.detection import detect, for_weights
 from ckptreg.reading.opening import open_checkpoint
 from ckptreg.registry import registry
 from ckptreg.storage.local import entry_path
@@ -40,7 +40,7 @@ def with_old_checkpoint(request: WriteRequest, writer: Writer) -> WriteRequest:
     if plan.shares_folder or plan.single_file:
         return request
     with suppress(CkptregError):
-        old = open_checkpoint(folder) if folder.is_dir() else None
+        old = open_checkpoint(folder, suffices=for_weights) if folder.is_dir() else None
         if old is None or old.origin is None:
             return request
         kept = {file.name for file in old.side_files.values()}

@@ -1,14 +1,14 @@
 """The first stage of `convert`: open the inputs, choose the writer, and parse its options."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
 from attrs import fields_dict, frozen
 
-from ckptreg.checkpoint import Checkpoint
-from ckptreg.contract import Writer
+from ckptreg.checkpoint import Checkpoint, Transform
+from ckptreg.contract import Reader, Writer
 from ckptreg.errors import OptionError
 from ckptreg.layout import Layout, Rule
 from ckptreg.models.options import KEEP, ModelOptions
@@ -20,6 +20,7 @@ from ckptreg.reading.rules import RulesLike, load_rules
 from ckptreg.registry import Offer, registry
 from ckptreg.storage.location import Location, PathLike
 from ckptreg.storage.urls import public
+from ckptreg.transforms.selection import Drop
 
 LayoutLike = Layout | Mapping[str, int] | str
 
@@ -64,11 +65,22 @@ def open_request(
     src_options: Mapping[str, Any] | None = None,
     dst_options: Mapping[str, Any] | None = None,
     like: Readable | None = None,
+    transforms: Sequence[Transform] = (),
 ) -> Request:
     dst, rules = os.fspath(dst), load_rules(rules)
     # A mistyped format is refused before a large source is opened.
     named = None if dst_fmt is None else registry().writer(dst_fmt)
-    source = open_checkpoint(src, src_fmt, src_options, rules)
+
+    drops_optimizer = any(isinstance(t, Drop) and "optimizer" in t.parts for t in transforms)
+
+    def suffices(reader: Reader) -> bool:
+        if named is None:
+            return like is None or drops_optimizer
+        return (
+            drops_optimizer or named.item.name == reader.name or not named.item.abilities.optimizer
+        )
+
+    source = open_checkpoint(src, src_fmt, src_options, rules, suffices)
     refuse_minor_part(source)
     template = None if like is None else open_checkpoint(like, rules=rules)
     offer = named or _default_writer(source, template, public(dst))

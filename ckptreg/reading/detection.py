@@ -1,5 +1,7 @@
 """Telling which format a path holds."""
 
+from collections.abc import Callable
+
 from ckptreg.contract import Match, Reader
 from ckptreg.errors import CkptregError, NotFoundError, OptionError, PluginError, some
 from ckptreg.notes import Note
@@ -9,16 +11,33 @@ from ckptreg.storage.client import OutageError
 from ckptreg.storage.location import Location
 from ckptreg.storage.placeholders import refuse_placeholder
 
+Suffices = Callable[[Reader], bool]
+"""Whether a job needs only what this reader takes from a step folder."""
+
 _FOLDERS_SEARCHED = 200
 
 
-def detect(location: Location) -> tuple[Offer[Reader], Match, list[Note]]:
-    """Find the reader that is surest of `location`. The notes name readers that crashed."""
+def for_weights(reader: Reader) -> bool:
+    """The `Suffices` of a job that needs only the weights."""
+    return True
+
+
+def detect(
+    location: Location, suffices: Suffices | None = None
+) -> tuple[Offer[Reader], Match, list[Note]]:
+    """Find the reader that is surest of `location`. The notes name readers that crashed.
+
+    A reader gives way to one that it supersedes, if that one `suffices`.
+    """
     matches, failures = _ask_readers(location)
     if not matches:
         refusals = [error for error in failures if not isinstance(error, PluginError)]
         raise refusals[0] if refusals else _unrecognised(location, failures)
     best = best_claims([(offer, match.confidence, match) for offer, match in matches])
+    if suffices and len(best) == 1 and (older := best[0][0].item.supersedes):
+        rest = best_claims([(o, m.confidence, m) for o, m in matches if o is not best[0][0]])
+        if len(rest) == 1 and rest[0][0].item.name in older and suffices(rest[0][0].item):
+            best = rest
     if len(best) > 1:
         candidates = "; or ".join(f"{offer}, as {match.reason}" for offer, match in best)
         names = (registry().name_of(offer.item.name, offer.distribution) for offer, _ in best)

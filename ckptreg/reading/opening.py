@@ -1,12 +1,14 @@
 """Opening a checkpoint."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import attrs
 
 from ckptreg.checkpoint import Checkpoint, Origin
 from ckptreg.checkpoint.rank_keys import by_rank, find_series
+from ckptreg.contract import Reader
 from ckptreg.errors import OptionError
 from ckptreg.layout import Layout, Rule
 from ckptreg.layout.source_rules import with_shapes_resolved
@@ -14,7 +16,7 @@ from ckptreg.notes import Note
 from ckptreg.options import make_options
 from ckptreg.plugin_errors import plugin_errors
 from ckptreg.reading.accounting import account_for
-from ckptreg.reading.detection import detect, sole_subfolder
+from ckptreg.reading.detection import Suffices, detect, sole_subfolder
 from ckptreg.reading.rule_checks import rule_notes
 from ckptreg.reading.sidecar import Sidecar
 from ckptreg.registry import registry
@@ -32,6 +34,7 @@ def open_checkpoint(
     fmt: str | None = None,
     options: Mapping[str, Any] | None = None,
     rules: tuple[Rule, ...] = (),
+    suffices: Suffices | None = None,
 ) -> Checkpoint:
     """Detect the format, run its reader, and account for the files that the reader left.
 
@@ -47,11 +50,11 @@ def open_checkpoint(
     notes: list[Note] = []
     if fmt is None:
         try:
-            offer, match, notes = detect(location)
+            offer, match, notes = detect(location, partial(_suffices, suffices, options or {}))
         except OptionError:
             if isinstance(path, Location) or not (inner := sole_subfolder(location)):
                 raise
-            found = open_checkpoint(inner, None, options, rules)
+            found = open_checkpoint(inner, None, options, rules, suffices)
             note = Note("info", f"Reading {inner.name}, the one checkpoint in {location}.")
             around = attrs.evolve(location.unrecorded(), claimed={location.path: {inner.name}})
             return attrs.evolve(found, notes=(note, *found.notes, *account_for(around)))
@@ -86,6 +89,14 @@ def open_checkpoint(
         notes=(*notes, *checkpoint.notes, *left),
         origin=Origin(location.path, reader.name, reason, dict(location.opened)),
     )
+
+
+def _suffices(suffices: Suffices | None, options: Mapping[str, Any], reader: Reader) -> bool:
+    """Whether to use a superseded reader. The options may show which one the user means."""
+    names = {name.replace("-", "_") for name in options}
+    if not names <= attrs.fields_dict(reader.Options).keys():
+        return False
+    return bool(names - {"param_names"}) or bool(suffices and suffices(reader))
 
 
 def _check(checkpoint: Checkpoint) -> None:

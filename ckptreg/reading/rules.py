@@ -10,6 +10,7 @@ from ckptreg.checkpoint.wrappers import unwrapped
 from ckptreg.errors import OptionError
 from ckptreg.layout import Rule
 from ckptreg.reading import rules_file
+from ckptreg.reading.detection import for_weights
 from ckptreg.reading.opening import Readable, open_checkpoint
 from ckptreg.storage.location import Location, PathLike
 
@@ -37,7 +38,7 @@ def load_rules(rules: RulesLike) -> tuple[Rule, ...]:
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise OptionError(f"{file} is not valid TOML: {error}.") from error
     if isinstance(rules, str | os.PathLike | Checkpoint):
-        rules = open_checkpoint(rules).model
+        rules = open_checkpoint(rules, suffices=for_weights).model
     if not isinstance(rules, Mapping):
         return tuple(rules)
     if shapes := {key: tuple(v.shape) for key, v in rules.items() if hasattr(v, "shape")}:

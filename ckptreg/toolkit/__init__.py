@@ -17,6 +17,7 @@ from ckptreg.checkpoint import (
 from ckptreg.checkpoint.adam import ADAMW_DEFAULTS
 from ckptreg.checkpoint.foreign import settings_of
 from ckptreg.checkpoint.globs import match_globs
+from ckptreg.checkpoint.progress import find_progress
 from ckptreg.checkpoint.renaming import rename_parameters
 from ckptreg.checkpoint.saved_settings import with_saved_settings
 from ckptreg.checkpoint.unread import unread_entries
@@ -90,8 +91,10 @@ from ckptreg.toolkit.flat import (
 )
 from ckptreg.toolkit.masters import master_of, rounds_to, shared_step, with_masters
 from ckptreg.toolkit.parameters import map_parameters, require_rules
+from ckptreg.toolkit.positions import name_positions, regroup
 from ckptreg.toolkit.rank_grid import RankFiles, RankGrid, find_rank_files, require_own_names
 from ckptreg.toolkit.ranks import by_key, replicated, separate_rank_state, with_rank_state
+from ckptreg.toolkit.running_model import RunningModel, local_config, running_config, running_model
 from ckptreg.toolkit.safetensors_folders import (
     SAFETENSORS_FILES,
     find_safetensors,
@@ -109,6 +112,9 @@ from ckptreg.toolkit.saved_tree import (
 )
 from ckptreg.toolkit.schema_file import load_schema
 from ckptreg.toolkit.side_files import with_side_files
+from ckptreg.toolkit.trainers.reader import TrainerReader, TrainerReadOptions
+from ckptreg.toolkit.trainers.table import Part, Trainer
+from ckptreg.toolkit.trainers.writer import TrainerWriteOptions, TrainerWriter
 
 __all__ = [
     "ADAMW_DEFAULTS",
@@ -151,6 +157,7 @@ __all__ = [
     "OptionError",
     "Pad",
     "Parameter",
+    "Part",
     "Plan",
     "PlannedFile",
     "RankFiles",
@@ -160,6 +167,7 @@ __all__ = [
     "Rotary",
     "Row",
     "Rule",
+    "RunningModel",
     "Schema",
     "Segment",
     "Shard",
@@ -169,6 +177,11 @@ __all__ = [
     "Stack",
     "Target",
     "Tensor",
+    "Trainer",
+    "TrainerReadOptions",
+    "TrainerReader",
+    "TrainerWriteOptions",
+    "TrainerWriter",
     "Transpose",
     "TreeReadOptions",
     "TreeWriteOptions",
@@ -186,6 +199,7 @@ __all__ = [
     "config_file",
     "cut_optimizer",
     "dump_pickle",
+    "find_progress",
     "find_rank_files",
     "find_safetensors",
     "find_save",
@@ -204,10 +218,12 @@ __all__ = [
     "load_schema",
     "load_torch_save",
     "load_weight_files",
+    "local_config",
     "main_dtype",
     "map_parameters",
     "master_of",
     "match_globs",
+    "name_positions",
     "only_one",
     "option",
     "parse_size",
@@ -218,12 +234,15 @@ __all__ = [
     "plan_torch_save",
     "plan_zip",
     "rank_slice",
+    "regroup",
     "rename_parameters",
     "replicated",
     "require_own_names",
     "require_rules",
     "rounds_to",
     "row_major_strides",
+    "running_config",
+    "running_model",
     "separate_rank_state",
     "settings_of",
     "shared_step",

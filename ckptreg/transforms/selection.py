@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any, get_args
 
-from attrs import evolve
+from attrs import evolve, frozen
 
 from ckptreg.checkpoint import Checkpoint, Transform, trees
 from ckptreg.checkpoint.globs import match_globs
@@ -57,13 +57,17 @@ def drop(*parts: str) -> Transform:
     for part in parts:
         if part not in get_args(Part):
             raise OptionError(f"--drop cannot be {part!r}. {nearest(part, get_args(Part))}")
+    return Drop(parts)
 
-    def transform(checkpoint: Checkpoint) -> Checkpoint:
-        for part in dict.fromkeys(parts):
+
+@frozen
+class Drop:
+    parts: tuple[str, ...]
+
+    def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
+        for part in dict.fromkeys(self.parts):
             checkpoint = _without_part(checkpoint, part)
         return checkpoint
-
-    return transform
 
 
 def _without_part(checkpoint: Checkpoint, part: str) -> Checkpoint:

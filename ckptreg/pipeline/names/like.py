@@ -7,6 +7,7 @@ from pathlib import Path
 from attrs import evolve
 
 from ckptreg.checkpoint import MASTER, Checkpoint, Flat, Optimizer
+from ckptreg.checkpoint.progress import find_progress
 from ckptreg.checkpoint.renaming import pruned
 from ckptreg.checkpoint.unread import is_waived, optimizer_places, progress_files
 from ckptreg.errors import CkptregError, OptionError, some
@@ -101,7 +102,9 @@ def _refuse_guesses(source: Checkpoint, mismatches: Mismatches) -> None:
             "If that is something else, move it away. --drop optimizer starts all of the "
             "optimizer afresh, and loses its moments."
         )
-    if copied and not is_waived(source, "optimizer", "extra") and (files := progress_files(source)):
+    # A reader that gave a scheduler has interpreted the files, which only travel along.
+    is_unread = not (is_waived(source, "optimizer", "extra") or find_progress(source).scheduler)
+    if copied and is_unread and (files := progress_files(source)):
         raise OptionError(
             f"The template needs {some(copied)}. The source may have that state in {some(files)}, "
             "which ckptreg does not interpret. --drop extra takes the template's values for all "

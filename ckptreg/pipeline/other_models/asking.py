@@ -106,6 +106,14 @@ def describe(
     return Description(**answer, loading=loading and LoadingInfo(**loading))
 
 
+def parameters_of(config: Mapping[str, Any], shapes: Shapes) -> tuple[list[str], set[str]] | str:
+    """The running model's parameters in order, and those of its `nn.LayerNorm`s. Or why not."""
+    answer = _answer(config, shapes=shapes, wants_order=True)
+    if isinstance(answer, str):
+        return answer
+    return answer.get("refusal") or (answer["parameters"], set(answer["layer_norms"]))
+
+
 def _answer(config: Mapping[str, Any], **question: Any) -> dict[str, Any] | str:
     if not (find_spec("transformers") and find_spec("accelerate")):
         return _LACKS_EXTRA

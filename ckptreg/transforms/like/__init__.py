@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from attrs import evolve, field, frozen
 
 from ckptreg.checkpoint import Checkpoint
+from ckptreg.checkpoint.progress import with_progress_like, with_scheduler_regrouped
 from ckptreg.tensor import Box, Marked, Shard, Tensor
 from ckptreg.transforms.like.extra import with_extra_like
 from ckptreg.transforms.like.mismatches import Mismatches
@@ -26,8 +27,10 @@ def formed_like(
     """The source in the template's form. Either may lack the buffers that are `computed`."""
     source = with_names_like(source, template, diffs, computed, records_ties)
     source = with_dtypes_like(source, template, diffs)
+    groups, source = source.optimizer, with_progress_like(source, template)
     source = with_optimizer_like(source, template, diffs)
     diffs.refuse_mismatches()
+    source = with_scheduler_regrouped(source, groups) if groups else source
     source = with_extra_like(source, template, diffs)
 
     optimizer = source.optimizer

@@ -8,6 +8,7 @@ from ckptreg.checkpoint import Checkpoint
 from ckptreg.checkpoint.unread import UnreadFiles, unread_files
 from ckptreg.errors import every, some
 from ckptreg.notes import Note
+from ckptreg.reading.detection import for_weights
 from ckptreg.reading.opening import Readable, open_checkpoint
 from ckptreg.storage.inventory import holds_tensors
 from ckptreg.storage.location import Location
@@ -30,7 +31,7 @@ def open_adapter(path: Readable, base: Checkpoint) -> Checkpoint:
         if configs and not any(holds_tensors(f.name) or f.is_dir() for f in folder.children()):
             return Checkpoint(side_files={ADAPTER_CONFIG: configs[0].open()})
         # A trainer's folder has other state too, which another format would claim.
-        path = open_checkpoint(weights[-1] if configs and weights else path)
+        path = open_checkpoint(weights[-1] if configs and weights else path, suffices=for_weights)
     given = {name: file for name, file in base.side_files.items() if name == ADAPTER_CONFIG}
     return evolve(path, side_files=given | dict(path.side_files))
 

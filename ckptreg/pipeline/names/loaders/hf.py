@@ -21,6 +21,7 @@ from ckptreg.pipeline.other_models.mapping import (
     settings_of,
     states_quantization,
 )
+from ckptreg.reading.detection import for_weights
 from ckptreg.reading.opening import open_checkpoint
 from ckptreg.recognition import model_of
 from ckptreg.registry import registry
@@ -230,7 +231,7 @@ def _shared_prefixes(names: Collection[str]) -> Iterator[str]:
 
 def _shapes_in(assets: str) -> dict[str, Shape]:
     with suppress(CkptregError):  # the folder need not have weights
-        return dict(shapes_of(open_checkpoint(Location.of(assets))))
+        return dict(shapes_of(open_checkpoint(Location.of(assets), suffices=for_weights)))
     return {}
 
 

@@ -36,6 +36,8 @@ def answer(question: str) -> str:
     if (config := parsed(saved)) is None:
         return "null"
     try:
+        if asked.pop("wants_order", False):
+            return json.dumps(Forms.best(model_classes(saved), config, **asked).order())
         return json.dumps((_describe if "target" in asked else check)(saved, config, **asked))
     except (OptionError, UnsupportedError) as error:
         return json.dumps({"refusal": str(error), "is_option": isinstance(error, OptionError)})

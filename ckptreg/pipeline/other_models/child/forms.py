@@ -49,6 +49,13 @@ class Forms:
     def known(self, shapes: Shapes) -> int:
         return max(len(shapes.keys() & own.keys()) for own in self.shapes.values())
 
+    def order(self) -> dict[str, list[str]]:
+        """The names of the parameters, in order, and of those that lie in an `nn.LayerNorm`."""
+        names = [name for name, _ in self.model.named_parameters()]
+        modules = self.model.named_modules()
+        norms = tuple(f"{k}." for k, module in modules if isinstance(module, torch.nn.LayerNorm))
+        return {"parameters": names, "layer_norms": [k for k in names if k.startswith(norms)]}
+
     def form_of(self, shapes: Shapes) -> str | None:
         """The form that names and shapes show, or None if they fit both equally."""
         fits = {

@@ -1,0 +1,330 @@
+"""Dividing a checkpoint among a trainer's parts, and planning each through the registry."""
+
+import json
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from attrs import evolve, fields_dict, frozen
+
+from ckptreg.checkpoint import Checkpoint, Envelope, trees
+from ckptreg.checkpoint.progress import SCHEDULER, STEP, find_progress
+from ckptreg.containers.torch_save import plan_torch_save
+from ckptreg.contract import Abilities, Target, Writer
+from ckptreg.errors import OptionError, nearest, some
+from ckptreg.layout import Layout
+from ckptreg.notes import Note
+from ckptreg.options import make_options, option
+from ckptreg.pipeline.fit.adam_groups import with_adam_groups
+from ckptreg.plan import CallbackFile, Plan, PlannedFile, Segment
+from ckptreg.registry import registry
+from ckptreg.storage.location import stays_inside
+from ckptreg.tensor import Source, Tensor
+from ckptreg.toolkit.trainers.crossing import with_progress_settled, without_foreign_files
+from ckptreg.toolkit.trainers.reader import load_small
+from ckptreg.toolkit.trainers.table import (
+    EMA,
+    LEFTOVERS,
+    LEFTOVERS_VERSION,
+    Part,
+    StepDetails,
+    Trainer,
+    of_kind,
+)
+
+File = PlannedFile | CallbackFile
+
+
+@frozen(kw_only=True)
+class TrainerWriteOptions:
+    """A subclass may add options. One that a part's format has too is passed on to it."""
+
+    model: str | None = option(None, "The model's name in the folder. By default the source's.")
+    variant: str | None = option(None, "The form of the folder. By default the source's.")
+    step: int | None = option(None, "The step count to record. By default the source's.")
+
+
+class TrainerWriter(Trainer, Writer):
+    Options: ClassVar[type[Any]] = TrainerWriteOptions
+    abilities: ClassVar[Abilities] = Abilities(
+        optimizer=True,
+        extra=True,
+        ties=True,
+        adds=(f"extra/{STEP}", f"extra/{SCHEDULER}*"),
+    )
+
+    def default_variant(self, checkpoint: Checkpoint, target: Target) -> str:
+        """The form to write for a source from another format."""
+        return self.variants[0]
+
+    def parts_for(self, checkpoint: Checkpoint, target: Target) -> list[Part]:
+        """The table of the output."""
+        own: StepDetails | None = checkpoint.envelope.details.get(self.name)
+        model, variant = target.options.model, target.options.variant
+        if variant is not None and variant not in self.variants:
+            raise OptionError(
+                f"{self.name} has no variant {variant!r}. {nearest(variant, self.variants)}"
+            )
+        if model is not None and not stays_inside(model):
+            raise OptionError(f"A model's name must be a folder's, which {model!r} cannot be.")
+        variant = variant or (own.variant if own else self.default_variant(checkpoint, target))
+        step = str(find_progress(checkpoint).step or 0)
+        table = self.table(model or (own.model if own else self.default_model), variant)
+        return [evolve(part, path=part.path.replace("{step}", step)) for part in table]
+
+    def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
+        table = self.parts_for(checkpoint, target)
+        checkpoint = without_foreign_files(checkpoint, self, table)
+        checkpoint = with_progress_settled(checkpoint, self, table, target.options.step)
+        main = next(part for part in table if part.kind == "model")
+        holder = registry().writer(str((of_kind(table, "optimizer") or main).format)).item
+        if holder.abilities.adam and not self._is_own(checkpoint, target):
+            checkpoint = with_adam_groups(checkpoint, holder.abilities.adam)
+        writer, own, own_target = self._delegate(main, table, checkpoint, target)
+        fitted = writer.fit(own, own_target)
+        return evolve(
+            checkpoint,
+            model=fitted.model,
+            aliases=fitted.aliases,
+            roles=fitted.roles,
+            optimizer=fitted.optimizer if own.optimizer else checkpoint.optimizer,
+            extra={**checkpoint.extra, **fitted.extra},
+            rank_state=fitted.rank_state if main.has_extra else checkpoint.rank_state,
+            envelope=evolve(checkpoint.envelope, details=fitted.envelope.details),
+            comparisons=(*checkpoint.comparisons, *fitted.comparisons),
+        ).with_notes(*fitted.notes)
+
+    def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
+        table = self.parts_for(checkpoint, target)
+        if not checkpoint.optimizer:
+            table = [part for part in table if part.kind not in ("optimizer", "scheduler")]
+        files: list[File] = []
+        plans = []
+        for part in table:
+            if part.is_carried:
+                files += _small_files(part, checkpoint, target.layout)
+            elif part.format and part.kind != "copy" and _has_state_for(part, checkpoint):
+                plans.append(self._plan_part(part, table, checkpoint, target))
+        leftovers, notes = _leftovers(self.name, table, checkpoint)
+        files = [*leftovers, *(file for plan in plans for file in plan.files), *files]
+        assets = _assets(table, checkpoint, {file.name for file in files})
+        files = [*filter(None, assets.values()), *files]
+        # A reader takes the step for complete once it has the markers.
+        markers = "|".join(Part(marker, "settings").pattern for marker in self.markers)
+        files.sort(key=lambda file: bool(re.fullmatch(markers, file.name)))
+        replaces = [re.escape(LEFTOVERS), *filter(None, (plan.replaces for plan in plans))]
+        return Plan(
+            files,
+            replaces="|".join([*replaces, *self._older_files(checkpoint, target)]),
+            notes=[*(note for plan in plans for note in plan.notes), *notes],
+            comparisons=[each for plan in plans for each in plan.comparisons],
+            read_options={"check_steps": False},
+            placed=tuple(assets),
+        )
+
+    def _is_own(self, checkpoint: Checkpoint, target: Target) -> bool:
+        """Whether the source, or the template, is a folder of the very form that is written."""
+        details = checkpoint.envelope.details.get(self.name)
+        return bool(details and target.options.variant in (None, details.variant))
+
+    def _older_files(self, checkpoint: Checkpoint, target: Target) -> Iterator[str]:
+        """Patterns for what another form of the folder has, which the trainer might prefer."""
+        own = checkpoint.envelope.details.get(self.name)
+        model = target.options.model or (own.model if own else self.default_model)
+        for part in {part for variant in self.variants for part in self.table(model, variant)}:
+            if part.files:
+                yield f"{part.pattern}{'/' if part.path else ''}({part.files})(/.*)?"
+            elif part.kind != "assets" and part.path:
+                yield part.pattern + ("" if part.is_carried else r"(/[^/]*\.(distcp|metadata))?")
+
+    def _plan_part(
+        self, part: Part, table: Sequence[Part], checkpoint: Checkpoint, target: Target
+    ) -> Plan:
+        writer, own, own_target = self._delegate(part, table, checkpoint, target)
+        if part.kind != "model":
+            own = writer.fit(own, own_target)
+        plan = writer.plan(own, own_target)
+        if plan.single_file:
+            return evolve(plan, files=[_renamed(plan.files[0], part.path)], replaces=None)
+        prefix = f"{part.path}/" if part.path else ""
+        return evolve(
+            plan,
+            files=[_renamed(file, prefix + file.name) for file in plan.files],
+            replaces=plan.replaces and f"{re.escape(prefix)}({_unnamed(plan.replaces)})",
+            notes=(*own.notes, *plan.notes),
+        )
+
+    def _delegate(
+        self, part: Part, table: Sequence[Part], checkpoint: Checkpoint, target: Target
+    ) -> tuple[Writer, Checkpoint, Target]:
+        """The part's writer, with the state and the target that it gets."""
+        writer = registry().writer(str(part.format)).item
+        shared = fields_dict(writer.Options).keys() - fields_dict(TrainerWriteOptions).keys()
+        given = {
+            k: value for k in shared if (value := getattr(target.options, k, None)) is not None
+        }
+        options = make_options(writer.Options, part.write_options, f"{writer.name} writer")
+        is_own = self._is_own(checkpoint, target)
+        name = posixpath.basename(part.path) or target.name
+        own_target = evolve(
+            target,
+            name=name,
+            is_folder=not (part.path and name.lower().endswith(writer.suffixes)),
+            options=evolve(options, **given),
+            layout=Layout() if writer.abilities.axes == frozenset() else target.layout,
+            same_format=is_own,
+            keeps_layout=is_own and target.keeps_layout,
+        )
+        return writer, _state_of(part, table, checkpoint, is_own), own_target
+
+
+def _has_state_for(part: Part, checkpoint: Checkpoint) -> bool:
+    if part.kind == "ema":
+        return _ema(checkpoint) is not None
+    return part.kind != "scheduler" or find_progress(checkpoint).scheduler is not None
+
+
+def _ema(checkpoint: Checkpoint) -> dict[str, Tensor] | None:
+    saved = checkpoint.extra.get(EMA)
+    is_copy = isinstance(saved, dict) and saved and saved.keys() <= checkpoint.model.keys()
+    return saved if is_copy else None
+
+
+def _state_of(part: Part, table: Sequence[Part], whole: Checkpoint, is_own: bool) -> Checkpoint:
+    """The share of the checkpoint that one part holds."""
+    old = whole.envelope
+    envelope = old if is_own else Envelope(details=old.details, step_in_groups=old.step_in_groups)
+    envelope = evolve(envelope, decoupled_weight_decay=old.decoupled_weight_decay)
+    has_optimizer = part.kind == ("optimizer" if of_kind(table, "optimizer") else "model")
+    state = evolve(
+        whole,
+        model={"model": whole.model, "ema": _ema(whole) or {}}.get(part.kind, {}),
+        aliases=whole.aliases if part.kind == "model" else {},
+        module_state=whole.module_state if _holds_module_state(part) else {},
+        optimizer=whole.optimizer if has_optimizer else None,
+        extra=_unplaced(table, whole) if part.has_extra else {},
+        rank_state=whole.rank_state if part.has_extra else (),
+        envelope=envelope,
+        notes=(),
+        comparisons=(),
+    )
+    return evolve(state, extra=_with_progress(state.extra, part, whole, state.rank_state))
+
+
+def _holds_module_state(part: Part) -> bool:
+    return part.kind == "model" and (part.has_extra or "model_key" in part.write_options)
+
+
+def _with_progress(tree: Any, part: Part, whole: Checkpoint, ranks: Sequence[Any] = ()) -> Any:
+    """Put the step and the scheduler where `part` has them, unless each rank has its own."""
+    progress = find_progress(whole)
+    for path, value in (part.step, progress.step), (part.scheduler_path, progress.scheduler):
+        if path is not None and value is not None and not any(trees.has(r, path) for r in ranks):
+            tree = trees.replaced(tree, path, value)
+    return tree
+
+
+def _unplaced(table: Sequence[Part], checkpoint: Checkpoint) -> dict[Any, Any]:
+    """The extra state, less the entries that the reader restores from a part."""
+    progress, written = find_progress(checkpoint), bool(checkpoint.optimizer)
+    others = evolve(checkpoint, extra={k: v for k, v in checkpoint.extra.items() if k != STEP})
+    placed = {
+        STEP: find_progress(others).step_path is None
+        and type(checkpoint.extra.get(STEP)) is int
+        and any(part.step is not None and _is_made(part, checkpoint) for part in table),
+        SCHEDULER: progress.scheduler_path == (SCHEDULER,)
+        and any(p.scheduler_path is not None and (written or p.kind == "model") for p in table),
+        EMA: of_kind(table, "ema") and _ema(checkpoint),
+    }
+    return {key: value for key, value in checkpoint.extra.items() if not placed.get(key)}
+
+
+def _is_made(part: Part, checkpoint: Checkpoint) -> bool:
+    if part.kind in ("optimizer", "scheduler"):
+        return bool(checkpoint.optimizer)
+    return bool(part.format or part.default is not None or _carried(part, checkpoint))
+
+
+def _leftovers(
+    trainer: str, table: Sequence[Part], checkpoint: Checkpoint
+) -> tuple[list[File], list[Note]]:
+    """The file that keeps the state which no part holds, and the warning about that state."""
+    extra = {} if any(part.has_extra for part in table) else _unplaced(table, checkpoint)
+    module_state = {} if any(map(_holds_module_state, table)) else dict(checkpoint.module_state)
+    if not (extra or module_state):
+        return [], []
+    saved = {"version": LEFTOVERS_VERSION, "extra": extra, "module_state": module_state}
+    progress, unread = find_progress(checkpoint), extra
+    has_scheduler = any(part.scheduler_path is not None for part in table)
+    for path in progress.step_path, progress.scheduler_path if has_scheduler else None:
+        unread = trees.without(unread, path) if path and trees.has(unread, path) else unread
+    message = (
+        f"{trainer} has no place for {some([*unread, *module_state], 10)}, so the next job does "
+        f"not get that state. It is kept in {LEFTOVERS}, which only ckptreg reads."
+    )
+    notes = [Note("warning", message)] if unread or module_state else []
+    return [PlannedFile(LEFTOVERS, plan_torch_save(saved))], notes
+
+
+def _carried(part: Part, checkpoint: Checkpoint) -> dict[str, Source]:
+    pattern = re.compile(f"{part.pattern}(/.*)?", re.I | re.S)
+    return {name: file for name, file in checkpoint.side_files.items() if pattern.fullmatch(name)}
+
+
+def _small_files(part: Part, checkpoint: Checkpoint, layout: Layout) -> list[File]:
+    """The source's own files for a small part, with the present step and scheduler in them."""
+    carried = _carried(part, checkpoint)
+    has_progress = part.step is not None or part.scheduler_path is not None
+    files: list[File] = []
+    for name, file in carried.items():
+        saved = load_small(file) if has_progress else None
+        tree = _with_progress(saved, part, checkpoint)
+        files.append(
+            PlannedFile(name, _copy(file) if trees.same(saved, tree) else _dump(name, tree))
+        )
+    is_scheduler = part.kind == "scheduler" and _has_state_for(part, checkpoint)
+    if carried or (part.default is None and not is_scheduler):
+        return files
+    tree = _with_progress(part.default, part, checkpoint)
+    names = {part.path.replace("{rank}", str(rank)): None for rank in range(layout.world_size)}
+    return [PlannedFile(name, _dump(name, tree)) for name in names]
+
+
+def _copy(file: Source) -> list[Segment]:
+    return [Tensor.from_source(file, "uint8", (file.size,))]
+
+
+def _dump(name: str, tree: Any) -> Sequence[Segment]:
+    if name.lower().endswith(".json"):
+        return [json.dumps(tree, indent=2).encode() + b"\n"]
+    return plan_torch_save(tree)
+
+
+def _assets(
+    table: Sequence[Part], checkpoint: Checkpoint, made: set[str]
+) -> dict[str, File | None]:
+    """The model's config and tokenizer, each with its file in the trainer's folder for them."""
+    if not (home := of_kind(table, "assets")):
+        return {}
+    own = {part.path.partition("/")[0] for part in table}
+    places = {
+        name: f"{home.path}/{name}"
+        for name in checkpoint.side_files
+        if name not in made and not ("/" in name and name.partition("/")[0] in own)
+    }
+    return {
+        name: None if place in made else PlannedFile(place, _copy(checkpoint.side_files[name]))
+        for name, place in places.items()
+    }
+
+
+def _renamed(file: File, name: str) -> File:
+    if isinstance(file, CallbackFile):
+        return evolve(file, name=name)
+    return PlannedFile(name, (lambda: file.segments) if file.is_lazy else file.segments)
+
+
+def _unnamed(pattern: str) -> str:
+    """A pattern without names for its groups, which two parts of one format would repeat."""
+    return re.sub(r"\(\?P<\w+>", "(", pattern)

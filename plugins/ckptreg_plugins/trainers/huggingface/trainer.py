@@ -1,0 +1,121 @@
+"""`hf-trainer`: a `checkpoint-N` of transformers' Trainer, from version 4 or 5.
+
+trainer_state.json, training_args.bin, scheduler.pt, rng_state[_R].pth, scaler.pt
+model.safetensors or adapter_model.safetensors, optimizer.pt       plain and PEFT runs
+pytorch_model_fsdp.bin, optimizer.bin                              FSDP, full
+pytorch_model_fsdp_0/, optimizer_0/                                FSDP, sharded
+global_stepN/, latest                                              DeepSpeed
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from attrs import evolve, frozen
+
+from ckptreg import toolkit as kit
+from ckptreg.toolkit import Checkpoint, Location, Part, Target
+from ckptreg_plugins.trainers.huggingface import order
+from ckptreg_plugins.trainers.huggingface.parts import (
+    ABILITIES,
+    BY_POSITION,
+    WriteOptions,
+    fsdp_parts,
+)
+
+_WEIGHTS = r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+_ADAPTER = r"adapter_model\.(safetensors|bin)"
+_SHARDED, _WHOLE = ("deepspeed", "fsdp", "fsdp-sharded"), ("plain", "peft")
+# Trainer's next save fails unless the state that it resumed from lists this callback.
+_STATE = {"epoch": 0, "stateful_callbacks": {"TrainerControl": {"args": {}, "attributes": {}}}}
+
+
+class HfTrainer(kit.Trainer):
+    name = "hf-trainer"
+    markers = ("trainer_state.json",)
+    step_folder = "checkpoint-{step}"
+    parts = (
+        Part(
+            "",
+            "model",
+            "deepspeed",
+            variants=("deepspeed",),
+            files=r"global_step\d+",
+            has_extra=True,
+        ),
+        *fsdp_parts("", "0"),
+        Part("", "model", "hf", variants=("plain",), files=_WEIGHTS),
+        Part("", "model", "peft", variants=("peft",), files=_ADAPTER),
+        Part("", "copy", variants=_SHARDED, files=f"{_WEIGHTS}|{_ADAPTER}"),
+        Part("optimizer.pt", "optimizer", "fsdp-full", variants=_WHOLE, write_options=BY_POSITION),
+        Part("scheduler.pt", "scheduler", variants=("fsdp", "fsdp-sharded", *_WHOLE)),
+        Part("scheduler.pt", "scheduler", variants=("deepspeed",), optional=True),
+        Part("trainer_state.json", "settings", step=("global_step",), default=_STATE),
+        Part("training_args.bin", "settings", optional=True),
+        Part("scaler.pt", "settings", optional=True),
+        Part("rng_state*.pth", "rank"),
+    )
+
+
+@frozen(kw_only=True)
+class ReadOptions(kit.TrainerReadOptions):
+    base: str | None = kit.option(
+        None, "The folder of a PEFT run's base model. By default, the one that the adapter names."
+    )
+
+
+class HfTrainerReader(HfTrainer, kit.TrainerReader):
+    """A checkpoint-N folder of transformers' Trainer."""
+
+    Options = ReadOptions
+    supersedes = ("hf", "peft", "safetensors", "dcp", "fsdp-full", "deepspeed")
+
+    def finish(self, checkpoint: Checkpoint, folder: Location, options: Any) -> Checkpoint:
+        checkpoint = order.with_saved_adapter_names(checkpoint)
+        if not (checkpoint.optimizer and checkpoint.optimizer.is_positional):
+            return checkpoint
+        given = options.param_names
+        if given is not None and checkpoint.model.keys() >= set(given):
+            return checkpoint
+        model = kit.running_model(checkpoint, order.base_config(checkpoint, options.base))
+        if given is not None:
+            return model.checkpoint
+        # A job that brings its own optimizer commonly has one group.
+        orders: list[Sequence[Sequence[str]]] = [order.decay_groups(model), [model.parameters]]
+        return kit.name_positions(model.checkpoint, orders, self.name, model.doubt)
+
+
+class HfTrainerWriter(HfTrainer, kit.TrainerWriter):
+    Options = WriteOptions
+    # Trainer loads with `load_state_dict`, which skips the names that `save_pretrained` changes.
+    abilities = evolve(ABILITIES, conventions=("hf-stacked", "hf", "hf-base"))
+
+    def default_variant(self, checkpoint: Checkpoint, target: Target) -> str:
+        has_base = any(".base_layer." in name and "embed" not in name for name in checkpoint.model)
+        return "peft" if order.ADAPTER_CONFIG in checkpoint.side_files and not has_base else "plain"
+
+    def parts_for(self, checkpoint: Checkpoint, target: Target) -> list[Part]:
+        table = super().parts_for(checkpoint, target)
+        is_wrapped = any(".base_layer." in name for name in checkpoint.model)
+        if is_wrapped or not kit.running_config(checkpoint, target):  # it saves a bare state dict
+            return [evolve(p, format="safetensors") if p.format == "hf" else p for p in table]
+        return table
+
+    def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
+        optimizer, table = checkpoint.optimizer, self.parts_for(checkpoint, target)
+        if (
+            optimizer
+            and optimizer.is_positional
+            and "trainer_state.json" not in checkpoint.side_files
+        ):
+            optimizer.require_names("Trainer's order of parameters")
+        is_unchanged = target.same_format and target.options.variant is None
+        if optimizer and not optimizer.is_positional and not is_unchanged:
+            if order.ADAPTER_CONFIG in checkpoint.side_files and "fsdp" in table[0].path:
+                raise kit.UnsupportedError(
+                    "A PEFT run cannot be changed to Trainer's FSDP files. Write -w variant=peft."
+                )
+            checkpoint, model = order.job_order(checkpoint, target, self.name)
+            if model:
+                groups = order.decay_groups(model)
+                checkpoint = kit.regroup(checkpoint, groups, [{}, {"weight_decay": 0.0}])
+        return super().fit(checkpoint, target)
