@@ -14,6 +14,7 @@ OPTIMIZER = re.compile(r"optim|adam|exp_avg|moment|(?<![a-z])opt([-_]?state|\.[a
 PROGRESS = re.compile(
     r"sched|scaler|rng|random|sampler|loader|train(er|ing)?[-_]?(state|args)", re.I
 )
+_SCHEDULER_FILES = ("scheduler.pt", "scheduler.bin")
 # The names under which a published model has its weights again, for other libraries.
 _WEIGHTS = re.compile(
     r"(.*/)?((pytorch_|tf_|flax_|rust_)?model|consolidated)[-.][^/]*|.*\.(onnx|gguf|tflite)"
@@ -98,3 +99,10 @@ def optimizer_places(checkpoint: Checkpoint) -> list[str]:
 def progress_files(checkpoint: Checkpoint) -> list[str]:
     """The files, carried or left out, that may hold a scheduler, random states or a step."""
     return list(filter(PROGRESS.search, [*unread_files(checkpoint), *checkpoint.side_files]))
+
+
+def lone_scheduler(checkpoint: Checkpoint) -> str | None:
+    """The scheduler's file of a step folder from which the optimizer has been deleted."""
+    if checkpoint.optimizer or is_waived(checkpoint, "optimizer") or optimizer_places(checkpoint):
+        return None
+    return next((name for name in checkpoint.side_files if name in _SCHEDULER_FILES), None)

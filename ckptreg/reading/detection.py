@@ -34,16 +34,22 @@ def detect(
         refusals = [error for error in failures if not isinstance(error, PluginError)]
         raise refusals[0] if refusals else _unrecognised(location, failures)
     best = best_claims([(offer, match.confidence, match) for offer, match in matches])
-    if suffices and len(best) == 1 and (older := best[0][0].item.supersedes):
-        rest = best_claims([(o, m.confidence, m) for o, m in matches if o is not best[0][0]])
-        if len(rest) == 1 and rest[0][0].item.name in older and suffices(rest[0][0].item):
-            best = rest
+    notes = [Note("info", str(error)) for error in failures if isinstance(error, PluginError)]
+    if suffices and len(best) == 1 and (whole := best[0][0]).item.supersedes:
+        rest = best_claims([(o, m.confidence, m) for o, m in matches if o is not whole])
+        part = rest[0][0].item if len(rest) == 1 else None
+        if part and part.name in whole.item.supersedes and suffices(part):
+            name, best = whole.item.name, rest
+            message = (
+                f"This step of {name} is read as {part.name}. With --to {name}, or another format "
+                "that holds an optimizer, all of its parts are read."
+            )
+            notes.append(Note("info", message, about="optimizer"))
     if len(best) > 1:
         candidates = "; or ".join(f"{offer}, as {match.reason}" for offer, match in best)
         names = (registry().name_of(offer.item.name, offer.distribution) for offer, _ in best)
         choices = " or ".join(f"--from {name}" for name in names)
         raise OptionError(f"{location} could be {candidates}. Choose with {choices}.")
-    notes = [Note("info", str(error)) for error in failures if isinstance(error, PluginError)]
     return *best[0], notes
 
 

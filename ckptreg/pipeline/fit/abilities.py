@@ -6,6 +6,7 @@ from attrs import evolve
 
 from ckptreg.checkpoint import Checkpoint, Flat, remainders, trees
 from ckptreg.checkpoint.renaming import pruned
+from ckptreg.checkpoint.unread import lone_scheduler
 from ckptreg.contract import Writer
 from ckptreg.errors import OptionError, UnsupportedError, some
 from ckptreg.layout import Layout
@@ -33,6 +34,9 @@ def within_abilities(
         checkpoint = for_adapter_format(checkpoint)
     if checkpoint.optimizer and not can.optimizer:
         checkpoint = drop("the optimizer state", optimizer=None)
+    if can.optimizer and (lone := lone_scheduler(checkpoint)):
+        message = f"The source has {lone} but no optimizer.pt or the like, so no job can resume."
+        notes.append(Note("info", message))
     checkpoint = _without_stranded_remainders(checkpoint)
     # A running job that saves in one of torch's formats will load into the optimizer that it has.
     if can.adam and (not request.same_format if request.form_format else can.adam == "fused"):

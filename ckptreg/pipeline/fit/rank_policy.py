@@ -64,13 +64,13 @@ def _resized(series: RankSeries, count: int, notes: list[Note]) -> RankSeries:
 
 
 def _all(ranks: Sequence[Tree]) -> str:
-    names = dict.fromkeys(name for state in ranks for name in _leaves(state))
+    names = dict.fromkeys(name for state in ranks for name in entry_names(state))
     return f"the state of each rank ({some(names)})"
 
 
-def _leaves(state: Mapping[Any, Any], path: trees.Path = ()) -> Iterator[str]:
+def entry_names(state: Mapping[Any, Any], path: trees.Path = ()) -> Iterator[str]:
     for key, value in state.items():
         if isinstance(value, dict) and value and not path:
-            yield from _leaves(value, (key,))
+            yield from entry_names(value, (key,))
         else:
             yield trees.dotted((*path, key))

@@ -17,6 +17,7 @@ from ckptreg.layout import Layout
 from ckptreg.notes import Note
 from ckptreg.options import make_options, option
 from ckptreg.pipeline.fit.adam_groups import with_adam_groups
+from ckptreg.pipeline.fit.rank_policy import entry_names
 from ckptreg.plan import CallbackFile, Plan, PlannedFile, Segment
 from ckptreg.registry import registry
 from ckptreg.storage.location import stays_inside
@@ -257,13 +258,16 @@ def _leftovers(
     saved = {"version": LEFTOVERS_VERSION, "extra": extra, "module_state": module_state}
     progress, unread = find_progress(checkpoint), extra
     has_scheduler = any(part.scheduler_path is not None for part in table)
-    for path in progress.step_path, progress.scheduler_path if has_scheduler else None:
-        unread = trees.without(unread, path) if path and trees.has(unread, path) else unread
+    if has_scheduler and (path := progress.scheduler_path) and trees.has(unread, path):
+        unread = trees.without(unread, path)
+    while (own := find_progress(Checkpoint(extra=unread))).step_path and own.step == progress.step:
+        unread = trees.without(unread, own.step_path)
+    names = [*entry_names(unread), *module_state]
     message = (
-        f"{trainer} has no place for {some([*unread, *module_state], 10)}, so the next job does "
+        f"{trainer} has no place for {some(names, 10)}, so the next job does "
         f"not get that state. It is kept in {LEFTOVERS}, which only ckptreg reads."
     )
-    notes = [Note("warning", message)] if unread or module_state else []
+    notes = [Note("warning", message)] if names else []
     return [PlannedFile(LEFTOVERS, plan_torch_save(saved))], notes
 
 

@@ -25,8 +25,12 @@ from ckptreg_plugins.trainers.huggingface.parts import (
 _WEIGHTS = r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 _ADAPTER = r"adapter_model\.(safetensors|bin)"
 _SHARDED, _WHOLE = ("deepspeed", "fsdp", "fsdp-sharded"), ("plain", "peft")
-# Trainer's next save fails unless the state that it resumed from lists this callback.
-_STATE = {"epoch": 0, "stateful_callbacks": {"TrainerControl": {"args": {}, "attributes": {}}}}
+# Trainer computes with the batch size, and its next save fails unless this callback is listed.
+_STATE = {
+    "epoch": 0,
+    "train_batch_size": 1,
+    "stateful_callbacks": {"TrainerControl": {"args": {}, "attributes": {}}},
+}
 
 
 class HfTrainer(kit.Trainer):
@@ -84,8 +88,15 @@ class HfTrainerReader(HfTrainer, kit.TrainerReader):
         return kit.name_positions(model.checkpoint, orders, self.name, model.doubt)
 
 
+@frozen(kw_only=True)
+class TrainerOptions(WriteOptions):
+    batch_size: int | None = kit.option(
+        None, "The job's batch size on one device, for a source without trainer_state.json."
+    )
+
+
 class HfTrainerWriter(HfTrainer, kit.TrainerWriter):
-    Options = WriteOptions
+    Options = TrainerOptions
     # Trainer loads with `load_state_dict`, which skips the names that `save_pretrained` changes.
     abilities = evolve(ABILITIES, conventions=("hf-stacked", "hf", "hf-base"))
 
@@ -94,7 +105,9 @@ class HfTrainerWriter(HfTrainer, kit.TrainerWriter):
         return "peft" if order.ADAPTER_CONFIG in checkpoint.side_files and not has_base else "plain"
 
     def parts_for(self, checkpoint: Checkpoint, target: Target) -> list[Part]:
+        state = {**_STATE, "train_batch_size": target.options.batch_size or 1}
         table = super().parts_for(checkpoint, target)
+        table = [evolve(part, default=state) if part.default else part for part in table]
         is_wrapped = any(".base_layer." in name for name in checkpoint.model)
         if is_wrapped or not kit.running_config(checkpoint, target):  # it saves a bare state dict
             return [evolve(p, format="safetensors") if p.format == "hf" else p for p in table]
@@ -118,4 +131,14 @@ class HfTrainerWriter(HfTrainer, kit.TrainerWriter):
             if model:
                 groups = order.decay_groups(model)
                 checkpoint = kit.regroup(checkpoint, groups, [{}, {"weight_decay": 0.0}])
-        return super().fit(checkpoint, target)
+        return super().fit(checkpoint, target).with_notes(*_state_notes(checkpoint, target))
+
+
+def _state_notes(checkpoint: Checkpoint, target: Target) -> list[kit.Note]:
+    if "trainer_state.json" in checkpoint.side_files:
+        return kit.unused_options(target.options, ["batch_size"], "the source has its own")
+    message = (
+        "trainer_state.json is new, and gives a batch size of 1. Trainer 4, and a job with "
+        "auto_find_batch_size, take theirs from it: for those, give -w batch_size=N."
+    )
+    return [] if target.options.batch_size else [kit.Note("info", message)]
