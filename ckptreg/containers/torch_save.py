@@ -17,7 +17,9 @@ from ckptreg.plan import Segment
 from ckptreg.storage.placeholders import first_bytes, refuse_placeholder
 from ckptreg.tensor import Source, Tensor, view_key
 
-_LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
+# Protocols 0 and 1 spell it in decimal.
+_LEGACY_MAGICS = (b"\x8a\x0a" + _LEGACY_NUMBER.to_bytes(10, "little"), b"L%dL\n" % _LEGACY_NUMBER)
 _FIRST_GUESS = 1 << 20  # a legacy file does not say how long its pickles are
 
 
@@ -25,11 +27,15 @@ def is_torch_save(source: Source) -> bool:
     """Whether the first bytes are those of a torch.save file."""
     head = first_bytes(source, 32)
     if not head.startswith(MAGIC):
-        return _LEGACY_MAGIC in head
+        return _is_legacy(head)
     name_size = int.from_bytes(head[26:28], "little")
     first = source.read(min(30, source.size), max(0, min(name_size, source.size - 30)))
     # torch puts the pickle first, which recognises a truncated file too. Re-zipping may not.
     return first.endswith(b"/data.pkl") or _root(ZipArchive(source)) is not None
+
+
+def _is_legacy(head: bytes) -> bool:
+    return any(magic in head for magic in _LEGACY_MAGICS)
 
 
 def load_torch_save(source: Source) -> Any:
@@ -38,7 +44,7 @@ def load_torch_save(source: Source) -> Any:
     with parsing(source.name, "torch.save data"):
         if head.startswith(MAGIC):
             return _load_zip(source)
-        if _LEGACY_MAGIC in head:
+        if _is_legacy(head):
             return _load_legacy(source)
     refuse_placeholder(source)
     raise DamagedError(f"{source.name} is not a torch.save file.")

@@ -61,6 +61,28 @@ _COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
 }
 
 
+def _decimal(line: bytes) -> int:
+    if len(line) > 2 * limits.INTEGER_BYTES:
+        raise ValueError(f"an integer has over {2 * limits.INTEGER_BYTES} digits")
+    return int(line.removesuffix(b"L"))
+
+
+def _index(line: bytes) -> int:
+    if (index := _decimal(line)) < 0:
+        raise ValueError("a memo index is negative")
+    return index
+
+
+# Protocols 0 and 1 spell these values as a line of text.
+_LINES: dict[int, Callable[[bytes], Any]] = {
+    73: lambda line: line == b"01" if line in (b"00", b"01") else _decimal(line),  # INT
+    76: _decimal,  # LONG
+    70: float,  # FLOAT
+    86: lambda line: line.decode("raw-unicode-escape"),  # UNICODE
+    83: lambda line: _text(line[1:-1].decode("unicode-escape").encode("latin1")),  # STRING
+}
+
+
 def _key(key: Any) -> Any:
     """Hashing a tuple recurses without any bound, so a key's size is checked first."""
     pending = [key]
@@ -113,7 +135,7 @@ def loads(
     calls: Calls | None = None,
     persistent: Callable[[Any], Any] | None = None,
 ) -> tuple[Any, int]:
-    """Parse the pickle at `start`, of protocol 2 to 5. Return its object and its end offset."""
+    """Parse the pickle at `start`, of any protocol. Return its object and its end offset."""
     with parsing(name, "pickle"):
         return _run(data, start, name, {**_VALUES, **(calls or {})}, persistent)
 
@@ -147,9 +169,9 @@ def _run(
         seek(end - rest + size)
         return data[end - rest : end - rest + size]
 
-    def line() -> str:
+    def line() -> bytes:
         at = end - left()
-        return _text(take((data.find(b"\n", at) + 1 or end + 1) - at)[:-1])
+        return take((data.find(b"\n", at) + 1 or end + 1) - at)[:-1]
 
     def marked() -> list[Any]:
         mark = marks.pop()
@@ -239,7 +261,7 @@ def _run(
                 value, key = pop(), pop()
                 _set_items(stack[-1], [key, value])
             elif op == 99:  # GLOBAL
-                push(_global(line(), line(), protocol))
+                push(_global(_text(line()), _text(line()), protocol))
             elif op == 147:  # STACK_GLOBAL
                 attribute = pop()
                 stack[-1] = _global(stack[-1], attribute, protocol)
@@ -262,9 +284,23 @@ def _run(
                 pop()
             elif op == 49:  # POP_MARK
                 marked()
+            elif op in _LINES:
+                push(_LINES[op](line()))
+            elif op == 112:  # PUT
+                memo = _put(memo, _index(line()), stack[-1])
+            elif op == 103:  # GET
+                push(memo[_index(line())])
+            elif op == 108:  # LIST
+                push(marked())
+            elif op == 100:  # DICT
+                items = marked()
+                push({})
+                _set_items(stack[-1], items)
+            elif op == 80:  # PERSID
+                raise ValueError("it has tensors in protocol 0, which torch cannot load either")
             else:
                 at = end - left() - 1
-                raise ValueError(f"opcode {op:#04x} at offset {at} is not of protocol 2 to 5")
+                raise ValueError(f"opcode {op:#04x} at offset {at} is not supported")
     raise TruncatedPickleError(f"{name} is cut short: its pickle does not end.")
 
 

@@ -58,7 +58,7 @@ def test_every_dense_dtype_keeps_its_bits(name, tmp_path):
         assert torch.equal(loaded["w"].view(torch.uint8), raw[1:])
 
 
-@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize("zipped", [True, False])
 def test_views_have_the_right_values(protocol, zipped, tmp_path):
     rewritten(tmp_path, views(), pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
@@ -107,7 +107,7 @@ def test_only_identical_views_are_ties(tmp_path):
     assert loaded["a"].data_ptr() == loaded["b"].data_ptr() != loaded["equal"].data_ptr()
 
 
-@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("protocol", [1, 2, 4])
 def test_plain_values_load_with_weights_only(protocol, tmp_path):
     extra = {
         "numbers": [0, 255, 256, -1, 2**31, -(2**70), 1.5, float("inf"), 2j, True, None],
@@ -128,7 +128,7 @@ def test_plain_values_load_with_weights_only(protocol, tmp_path):
 
 
 @pytest.mark.parametrize("via", ["fsdp-full", "dcp", "safetensors"])
-@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("protocol", [1, 2, 4])
 def test_foreign_objects_are_written_back_as_they_were(via, protocol, tmp_path):
     args = argparse.Namespace(rng=np.arange(3), counts=collections.defaultdict(int, a=1))
     args.itself, args.mask, args.queue = args, arange(2, 2).t(), collections.deque([1, 2], 5)
