@@ -1,6 +1,6 @@
 """`fsdp-full`: full tensors in one torch.save file.
 
-    checkpoint.pt                             a bare state dict, or any dict with one inside
+    checkpoint.pt                             a state dict, a module or a tensor, bare or inside
     pytorch_model_fsdp.bin, optimizer.bin     accelerate's folder; further ones end in _1, _2
 
 Nothing in such a file says that FSDP wrote it, so this reader takes any torch.save file that no
@@ -48,10 +48,11 @@ class FullReader(kit.Reader):
         if accelerate := _is_accelerate(location):
             files = location.children(_ACCELERATE_FILES)
             files.sort(key=lambda file: (file.name not in _ACCELERATE_KEYS, file.name[0] == "o"))
-            tree = {_ACCELERATE_KEYS.get(file.name, file.name): _load(file) for file in files}
+            tree = {_ACCELERATE_KEYS.get(file.name, file.name): _load_dict(file) for file in files}
+            checkpoint = kit.checkpoint_from_tree(tree, options)
         else:
-            tree = _load(kit.only_one(_candidates(location), location, "torch.save file"))
-        checkpoint = kit.checkpoint_from_tree(tree, options)
+            file = kit.only_one(_candidates(location), location, "torch.save file")
+            checkpoint = kit.checkpoint_from_object(_load(file), options, str(file))
         envelope = evolve(checkpoint.envelope, details={NAME: {"accelerate": accelerate}})
         return kit.with_side_files(evolve(checkpoint, envelope=envelope), location)
 
@@ -66,10 +67,15 @@ def _candidates(location: Location) -> list[Location]:
     return [file for file in location.children(_ANY_NAME) if file.is_file()]
 
 
-def _load(file: Location) -> Any:
-    tree = kit.load_torch_save(file.open())
+def _load_dict(file: Location) -> dict[Any, Any]:
+    tree = _load(file)
     if not isinstance(tree, dict):
         raise kit.UnsupportedError(f"{file} holds {tree!r:.80}, not a dict. Save a state_dict().")
+    return tree
+
+
+def _load(file: Location) -> Any:
+    tree = kit.load_torch_save(file.open())
     for path, node in kit.trees.walk(tree):
         if (kind := kit.subclass_of(node)) and kind.module.startswith("torch.distributed."):
             raise kit.UnsupportedError(
@@ -93,7 +99,7 @@ class FullWriter(kit.Writer):
         if accelerate:
             return _plan_accelerate(checkpoint, target)
         keys = ("model_state_dict", "optimizer_state_dict")
-        tree, notes = kit.tree_from_checkpoint(checkpoint, target, keys)
+        tree, notes = kit.object_from_checkpoint(checkpoint, target, keys)
         name = "checkpoint.pt" if target.is_folder else target.name
         file = PlannedFile(name, kit.plan_torch_save(tree))
         return Plan([file], single_file=not target.is_folder, replaces=_USUAL_NAMES, notes=notes)
