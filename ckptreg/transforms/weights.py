@@ -1,6 +1,5 @@
 """Taking another copy of the weights as the model: the fp32 masters, or a moving average."""
 
-import re
 from collections.abc import Collection, Mapping
 
 from attrs import evolve
@@ -15,13 +14,10 @@ from ckptreg.checkpoint import (
     remainders,
     trees,
 )
-from ckptreg.checkpoint.wrappers import unwrapped
 from ckptreg.errors import OptionError, some
 from ckptreg.notes import Note
 from ckptreg.tensor import Tensor
-
-_EMA = re.compile(r"(?<![a-z])ema(?![a-z])|EMA")
-_ONLINE = "online_model"  # ema-pytorch saves the live weights beside their average
+from ckptreg.transforms.copies import find_copy
 
 
 def use_weights(which: str) -> Transform:
@@ -33,8 +29,8 @@ def use_weights(which: str) -> Transform:
     def transform(checkpoint: Checkpoint) -> Checkpoint:
         if which == MASTER:
             return _masters_as_weights(checkpoint)
-        key, weights = _saved_copy(checkpoint, which)
-        checkpoint = _with_weights(checkpoint, weights, f"the weights under {key!r}")
+        key, weights = find_copy(checkpoint, which)
+        checkpoint = _with_weights(checkpoint, weights, f"the weights under {key!r}", key)
         if checkpoint.optimizer and checkpoint.optimizer.masters:
             message = (
                 f"The optimizer's master weights are not those under {key!r}, "
@@ -89,7 +85,10 @@ def without_remainders(checkpoint: Checkpoint, keys: Collection[Key]) -> Checkpo
     return checkpoint.with_notes(Note("dropped", message, about="optimizer"))
 
 
-def _with_weights(checkpoint: Checkpoint, weights: Mapping[str, Tensor], what: str) -> Checkpoint:
+def _with_weights(
+    checkpoint: Checkpoint, weights: Mapping[str, Tensor], what: str, key: str = ""
+) -> Checkpoint:
+    """`key` is where the weights lie, which may be in the model itself."""
     aliases = checkpoint.aliases
     for name, tensor in weights.items():
         if (shape := checkpoint.model.get(name, tensor).shape) != tensor.shape:
@@ -98,39 +97,6 @@ def _with_weights(checkpoint: Checkpoint, weights: Mapping[str, Tensor], what: s
     names = dict.fromkeys([*checkpoint.model, *weights])
     taken = {k: weights.get(k, tied[aliases.get(k, k)]) for k in names if aliases.get(k, k) in tied}
     message = f"The model is {what}."
-    if kept := [name for name in names if name not in taken]:
+    if kept := [name for name in names if name not in taken and not name.startswith(f"{key}.")]:
         message += f" These are not among them, and keep their values: {some(kept)}."
     return evolve(checkpoint, model={**checkpoint.model, **taken}).with_notes(Note("info", message))
-
-
-def _saved_copy(checkpoint: Checkpoint, which: str) -> tuple[str, Mapping[str, Tensor]]:
-    copies = _copies(checkpoint)
-    if which == "ema":
-        keys = [key for key in copies if _EMA.search(key) and _ONLINE not in key]
-    else:
-        keys = [key for key in copies if f"{key}.".startswith(f"{which}.")]
-    keys = [which] if which in keys else keys
-    if len(keys) > 1:
-        raise OptionError(f"There are several such weights. Give --weights one of: {some(keys)}.")
-    if not keys:
-        others = f"Copies of the model are under: {some(copies)}." if copies else ""
-        raise OptionError(
-            f"--weights {which} finds nothing. "
-            + (others or "The extra state has no tensors under the model's names.")
-        )
-    return keys[0], copies[keys[0]]
-
-
-def _copies(checkpoint: Checkpoint) -> dict[str, dict[str, Tensor]]:
-    """The dotted keys of the extra state under which there are tensors with the model's names."""
-    saved = {trees.dotted(path): tensor for path, tensor in trees.tensors(dict(checkpoint.extra))}
-    names = unwrapped(saved)
-    copies: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in saved.items():
-        parts = names[key].split(".")
-        # The longest ending counts: `ema.head.bias` is `head.bias`, even if there is a `bias`.
-        for at in range(1, len(parts)):
-            if (name := ".".join(parts[at:])) in checkpoint.model:
-                copies.setdefault(".".join(parts[:at]), {})[name] = tensor
-                break
-    return copies
