@@ -98,6 +98,11 @@ def test_dcp_gets_torchtitans_keys(folder):
     assert {"a.weight", "train_state.step", "optimizer.state.a.weight.exp_avg"} <= keys.keys()
 
 
+def test_sharded_tensor_files_keep_every_item(folder, tmp_path):
+    ckptreg.convert(folder / "saved", tmp_path / "out", dst_fmt="sharded-tensor", strict=True)
+    assert ckptreg.read(tmp_path / "out").extra.keys() == {"ema", "lr_scheduler", "train_state"}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -12,7 +12,9 @@ from ckptreg import toolkit as kit
 from ckptreg.toolkit import Location, RankGrid
 
 METADATA = "metadata.pkl"
-FILES = r"\w+_\d+\.pt|metadata\.pkl"
+STANDARD = ("model", "optimizer", "lr_scheduler", "ema")
+"""The items whose names alone show that they belong together."""
+FILES = rf"({'|'.join(STANDARD)}|train_state|dataloader)_\d+\.pt|metadata\.pkl"
 _GRID = r"\w+_(?P<rank>\d{1,9})\.pt"
 _AVERAGE = re.compile(r"state\.(.+)\.ema_params\.[^.]+")
 _TAIL_BYTES = 64  # the pickle ends with the world size and its own version
