@@ -9,6 +9,7 @@ TEXT_BYTES = 256 << 20  # JSON and TOML
 INTEGER_BYTES = 1024  # Python refuses to print one of 4,300 digits
 NESTING = 100
 TREE_NODES = 20_000_000
+MODULE_ENTRIES = 1_000_000  # of a pickled nn.Module, in which a shared submodule counts each time
 DIMS = 32
 TENSOR_BYTES = 1 << 44
 REPEATED_BYTES = 1 << 30  # what a view with stride 0 may add to the bytes that are stored

@@ -8,6 +8,7 @@ from typing import Any
 from attrs import Factory, evolve, frozen
 
 from ckptreg.checkpoint import trees
+from ckptreg.checkpoint.foreign import Foreign
 from ckptreg.checkpoint.optimizer import Optimizer
 from ckptreg.checkpoint.wrappers import moved_versions
 from ckptreg.errors import OptionError
@@ -30,6 +31,10 @@ class Envelope:
     optimizer_names: Mapping[str, str] = Factory(dict)
     model_attributes: Mapping[str, Any] | None = None
     """The attributes (`_metadata`) of the model's `OrderedDict`. None if it was a plain dict."""
+    module: Foreign | None = None
+    """The pickled `nn.Module` whose state dict the model is."""
+    saved_as: str | None = None
+    """`tensor`, `list` or `tuple`, if that was saved in place of a dict."""
     integer_keys: bool = False
     """Whether the optimizer's named state is saved by position."""
     named_by_option: bool = False

@@ -99,6 +99,7 @@ from ckptreg.toolkit.safetensors_folders import (
     load_weight_files,
     plan_safetensors_folder,
 )
+from ckptreg.toolkit.saved_object import checkpoint_from_object, object_from_checkpoint
 from ckptreg.toolkit.saved_tree import (
     TreeReadOptions,
     TreeWriteOptions,
@@ -181,6 +182,7 @@ __all__ = [
     "blocks",
     "by_key",
     "cannot_express",
+    "checkpoint_from_object",
     "checkpoint_from_tree",
     "chunk",
     "config_file",
@@ -208,6 +210,7 @@ __all__ = [
     "map_parameters",
     "master_of",
     "match_globs",
+    "object_from_checkpoint",
     "only_one",
     "option",
     "parse_size",

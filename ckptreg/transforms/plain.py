@@ -20,6 +20,8 @@ def plain() -> Transform:
     """Replace each foreign object by its data: a namespace by a dict, an array by a tensor."""
 
     def transform(checkpoint: Checkpoint) -> Checkpoint:
+        if checkpoint.envelope.module:  # the model is then saved as a state dict
+            checkpoint = evolve(checkpoint, envelope=evolve(checkpoint.envelope, module=None))
         if not (classes := trees.foreign_names(checkpoint.parts())):
             return checkpoint
         flat, optimizer = _Flattener(), checkpoint.optimizer

@@ -45,7 +45,8 @@ def for_release() -> Transform:
         if pickles := list(filter(_PICKLED_PART.fullmatch, files)):
             message = f"The release keeps the pickles {some(pickles)}, as the model needs them."
             notes.append(Note("warning", message))
-        return evolve(checkpoint, side_files=files, notes=notes)
+        envelope = evolve(checkpoint.envelope, module=None)
+        return evolve(checkpoint, side_files=files, envelope=envelope, notes=notes)
 
     return transform
 

@@ -2,6 +2,7 @@
 
 {model,optim,extra_state}_world_size_N_rank_R.pt, fsdp_config.json, huggingface/     verl
 pytorch_model_fsdp_rankR.bin, optimizer_0_rankR.bin                                  accelerate
+{model,optimizer,train_state,...}_R.pt, metadata.pkl                                 torchtitan
 any other names that differ in one number
 
 The two formats differ only in the class that holds a rank's part of a tensor.
@@ -15,7 +16,7 @@ from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Confidence, Location, Match, Plan, Target
-from ckptreg_plugins.formats.per_rank import files
+from ckptreg_plugins.formats.per_rank import files, items
 from ckptreg_plugins.formats.per_rank.options import (
     DTensorOptions,
     ReadOptions,
@@ -42,6 +43,9 @@ class _Reader(kit.Reader):
                 return Match(Confidence.FORMAT, f"{each} hold {kind.decode()}s") if ours else None
         if verl and not self.sharded_tensors:
             return Match(Confidence.FORMAT, f"{verl} are verl's names")
+        is_items = chosen and items.has_items(chosen[0].folder)
+        if is_items and not self.sharded_tensors and location.is_dir():
+            return Match(Confidence.FORMAT, f"it has torch_checkpointing's {items.METADATA}")
         return None
 
     def read(self, location: Location, options: ReadOptions) -> Checkpoint:

@@ -68,7 +68,10 @@ class _Sharder(Sharder):
     def _dtensor(self, tensor: Tensor, spec: Spec) -> Sharded:
         data = tensor.base if isinstance(tensor, kit.Parameter) else tensor
         cut = spec.cut(tensor.shape)
-        return Sharded(lambda rank: self._encoder.record(data, cut.local(data, rank), spec, rank))
+        return Sharded(
+            lambda rank: self._encoder.record(data, cut.local(data, rank), spec, rank),
+            (data, spec, self._encoder.device_type),
+        )
 
 
 def _sections(split: kit.Split, tensor: Tensor, name: str) -> int:

@@ -13,6 +13,7 @@ from ckptreg.toolkit import Location, RankGrid, trees
 from ckptreg_plugins.formats.per_rank import naming, sharded_tensor_pickle
 from ckptreg_plugins.formats.per_rank.dtensor_decoding import DTensorDecoder, is_dtensor
 from ckptreg_plugins.formats.per_rank.files import WORLD_SIZE
+from ckptreg_plugins.formats.per_rank.items import item_of
 from ckptreg_plugins.formats.per_rank.local_shards import LocalShards, map_with_paths
 from ckptreg_plugins.formats.per_rank.naming import CONVENTIONS, Part
 from ckptreg_plugins.formats.per_rank.sharded_tensor_pickle import is_sharded_tensor
@@ -28,7 +29,7 @@ class _File:
 
 
 def load_ranks(
-    grids: Sequence[RankGrid], shard_order: str | None
+    grids: Sequence[RankGrid], shard_order: str | None, are_items: bool = False
 ) -> tuple[list[Part], list[dict[Any, Any]]]:
     """What each grid holds, and each rank's tree from all of its files."""
     loaded = {grid: _load_grid(grid, shard_order) for grid in sorted(grids, key=_precedence)}
@@ -43,7 +44,7 @@ def load_ranks(
             files.sort(key=lambda file: file.rank or 0)
         saved.append([file.tree for file in files])
     _require_ranks(min(loaded, key=len), first, max(map(len, loaded)))
-    parts = _parts_of(list(loaded), saved)
+    parts = [Part.item(item_of(g)) for g in loaded] if are_items else _parts_of([*loaded], saved)
     return parts, [naming.assembled(parts, held) for held in zip(*saved, strict=True)]
 
 

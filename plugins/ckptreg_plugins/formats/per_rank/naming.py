@@ -7,6 +7,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from ckptreg import toolkit as kit
+from ckptreg_plugins.formats.per_rank import items
 from ckptreg_plugins.formats.per_rank.files import VERL, WORLD_SIZE
 
 VERL_CONFIG, VERL_FOLDER = "fsdp_config.json", "huggingface"
@@ -24,6 +25,12 @@ class Part:
     digits: int = 1
     first: int = 0
     """The number in rank 0's name."""
+    is_item: bool = False
+    """Whether it is one of torch_checkpointing's, where each entry of the tree has its files."""
+
+    @staticmethod
+    def item(key: str) -> "Part":
+        return Part(f"{key}_", ".pt", key, is_item=True)
 
     @staticmethod
     def of(grid: kit.RankGrid) -> "Part":
@@ -80,9 +87,12 @@ def parse_pattern(given: Any) -> str:
 def parse_names(given: Any) -> tuple[Part, ...]:
     if isinstance(given, str) and given in CONVENTIONS:
         return CONVENTIONS[given]
+    if given == "torchtitan":
+        return Part.item("model"), Part.item("optimizer")
     if "{rank}" not in str(given) or "*" in str(given):
         raise kit.OptionError(
-            f"files must be verl, accelerate or a name such as 'rank{{rank}}.pt', not {given!r}."
+            "files must be verl, accelerate, torchtitan or a name such as 'rank{rank}.pt', "
+            f"not {given!r}."
         )
     prefix, suffix = parse_pattern(given).split("{rank}")
     return (Part(prefix, suffix),)
@@ -100,6 +110,9 @@ def assembled(parts: Sequence[Part], saved: Sequence[Any]) -> dict[Any, Any]:
 
 def divided(parts: Sequence[Part], tree: Mapping[Any, Any]) -> dict[Part, Any]:
     """The inverse of `assembled`. New entries go into the last file that holds several."""
+    if parts[0].is_item:
+        items.require_file_names(tree)
+        return {Part.item(key): value for key, value in tree.items()}
     homes = {key: part for part in parts for key in (part.keys if part.key is None else [part.key])}
     spare = next((part for part in reversed(parts) if part.key is None), None)
     if spare is None:

@@ -28,7 +28,7 @@ class ReadOptions(kit.TreeReadOptions):
 class WriteOptions(kit.TreeWriteOptions):
     files: tuple[naming.Part, ...] | None = kit.option(
         None,
-        "verl, accelerate, or a name such as 'rank{rank}.pt'. By default the source's, or verl.",
+        "verl, accelerate, torchtitan or a name like 'rank{rank}.pt'. Else the source's, or verl.",
         naming.parse_names,
     )
     device_type: str | None = kit.option(None, "The job's, such as cuda. By default the source's.")

@@ -4,7 +4,7 @@ from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Location, Note, trees
-from ckptreg_plugins.formats.per_rank import files, fsdp1, naming
+from ckptreg_plugins.formats.per_rank import files, fsdp1, items, naming
 from ckptreg_plugins.formats.per_rank.details import DETAILS_KEY, SourceDetails
 from ckptreg_plugins.formats.per_rank.joining import TreeJoiner
 from ckptreg_plugins.formats.per_rank.loading import load_ranks, odd_file_hint
@@ -14,8 +14,11 @@ from ckptreg_plugins.formats.per_rank.source_layout import SourceLayout
 
 def read(location: Location, options: ReadOptions) -> Checkpoint:
     folder = location if location.is_dir() else location.parent
-    grids = files.checkpoint_files(location, options.pattern)
-    parts, ranks = load_ranks(grids, options.shard_order)
+    item_files = [] if options.pattern else items.item_files(location)
+    grids = item_files or files.checkpoint_files(location, options.pattern)
+    parts, ranks = load_ranks(grids, options.shard_order, bool(item_files))
+    if item_files:
+        items.require_one_step(folder, ranks)
     try:
         joiner = TreeJoiner(str(folder), ranks, options)
         checkpoint = joiner.checkpoint()
@@ -57,6 +60,8 @@ def read(location: Location, options: ReadOptions) -> Checkpoint:
     if parts[0].is_verl:
         checkpoint, saved = _with_verl_files(checkpoint, saved, folder)
     envelope = evolve(checkpoint.envelope, details={DETAILS_KEY: saved}, form_options=form)
+    if item_files and (len(parts) == 1 or "train_state" in ranks[0]):
+        envelope = evolve(envelope, model_path=())  # where torchtitan's DCP has the model's keys
     checkpoint = evolve(checkpoint, envelope=envelope)
     return kit.with_side_files(checkpoint, folder, [naming.VERL_CONFIG])
 

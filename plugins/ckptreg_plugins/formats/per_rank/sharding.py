@@ -10,7 +10,9 @@ from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Foreign, Layout, Note, Target, Tensor, trees
 from ckptreg_plugins.formats.per_rank.details import SourceDetails
 from ckptreg_plugins.formats.per_rank.fsdp1_writing import Slices
+from ckptreg_plugins.formats.per_rank.items import averaged
 from ckptreg_plugins.formats.per_rank.local_shards import map_with_paths
+from ckptreg_plugins.formats.per_rank.mesh import Spec
 from ckptreg_plugins.formats.per_rank.source_layout import rule_name
 
 
@@ -20,6 +22,8 @@ class Sharded:
 
     on: Callable[[int], Foreign]
     """Gives the record that a rank saves."""
+    dtensor: tuple[Tensor, Spec, str] | None = None
+    """A DTensor's whole value, its place and its device type."""
 
 
 class Sharder(ABC):
@@ -51,7 +55,8 @@ def with_shards(
             return tensor
         shape, saved = places.get(path, (None, None))
         # A copy of a parameter in other state, such as an EMA, is placed as the parameter is.
-        owner = next((aliases.get(key, key) for key in reversed(path[1:]) if key in model), None)
+        keys = map(averaged, reversed(path[1:]))
+        owner = next((aliases.get(key, key) for key in keys if key in model), None)
         if owner in buffers or (path[0] == "extra" and shape is None and places):
             return tensor
         kept = target.keeps_layout and saved is not None and shape == tensor.shape

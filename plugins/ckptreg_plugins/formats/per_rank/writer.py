@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -11,9 +12,9 @@ from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Note, Plan, PlannedFile, Target
-from ckptreg_plugins.formats.per_rank import fsdp1_writing, naming
+from ckptreg_plugins.formats.per_rank import fsdp1_writing, item_metadata, items, naming
 from ckptreg_plugins.formats.per_rank.details import SourceDetails
-from ckptreg_plugins.formats.per_rank.options import WriteOptions
+from ckptreg_plugins.formats.per_rank.options import DTensorOptions, WriteOptions
 from ckptreg_plugins.formats.per_rank.sharding import Sharder, saved_by, with_shards
 
 _HUGGING_FACE_FILES = re.compile(
@@ -59,6 +60,8 @@ def plan(checkpoint: Checkpoint, target: Target, sharder: Sharder, flat: bool = 
                 f"--exclude extra/{key} loses that entry."
             )
     options = evolve(target.options, **own_files)
+    if parts[0].is_item and target.options.files and options.flatten_optimizer is None:
+        options = evolve(options, flatten_optimizer=True)  # as torchtitan saves it
     tree, losses = kit.tree_from_checkpoint(sharded, evolve(target, options=options))
 
     def divided(rank: int) -> dict[naming.Part, Any]:
@@ -81,6 +84,12 @@ def plan(checkpoint: Checkpoint, target: Target, sharder: Sharder, flat: bool = 
         files.insert(0, PlannedFile(naming.VERL_CONFIG, [json.dumps(config, indent=4).encode()]))
     patterns = dict.fromkeys(part.pattern for part in [*parts, *made])
     replaces = "|".join([*patterns, re.escape(naming.VERL_CONFIG)])
+    if parts[0].is_item:
+        saved = partial(kit.with_rank_state, tree, checkpoint)
+        files.append(
+            kit.lazy_file(items.METADATA, item_metadata.segments, saved, layout.world_size)
+        )
+        replaces += f"|{items.FILES}"
     notes += _unused(checkpoint, target, own_files, flat)
     return Plan(files, replaces=replaces, notes=(*notes, *sharder.notes, *losses))
 
@@ -105,7 +114,11 @@ def _unused(
 
 
 def _parts(checkpoint: Checkpoint, target: Target) -> tuple[naming.Part, ...]:
-    return target.options.files or SourceDetails.of(checkpoint).parts or naming.CONVENTIONS["verl"]
+    parts = target.options.files or SourceDetails.of(checkpoint).parts or naming.CONVENTIONS["verl"]
+    if parts[0].is_item and not isinstance(target.options, DTensorOptions):
+        # No metadata.pkl can describe ShardedTensors, so further items share one file.
+        return tuple(evolve(part, is_item=False) for part in parts if part.key in items.STANDARD)
+    return parts
 
 
 def _in_order(checkpoint: Checkpoint, target: Target) -> Checkpoint:
