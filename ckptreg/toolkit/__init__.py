@@ -102,6 +102,7 @@ from ckptreg.toolkit.safetensors_folders import (
     load_weight_files,
     plan_safetensors_folder,
 )
+from ckptreg.toolkit.saved_object import checkpoint_from_object, object_from_checkpoint
 from ckptreg.toolkit.saved_tree import (
     TreeReadOptions,
     TreeWriteOptions,
@@ -194,6 +195,7 @@ __all__ = [
     "blocks",
     "by_key",
     "cannot_express",
+    "checkpoint_from_object",
     "checkpoint_from_tree",
     "chunk",
     "config_file",
@@ -224,6 +226,7 @@ __all__ = [
     "master_of",
     "match_globs",
     "name_positions",
+    "object_from_checkpoint",
     "only_one",
     "option",
     "parse_size",
