@@ -1,14 +1,16 @@
 """Attaching the other files in a checkpoint's folder, so that a conversion copies them."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from attrs import evolve
 
 from ckptreg.checkpoint import Checkpoint
 from ckptreg.reading import sidecar
+from ckptreg.registry import registry
 from ckptreg.storage.inventory import files_below, holds_tensors, is_log, relative, size_of
 from ckptreg.storage.location import Location
+from ckptreg.toolkit.trainers.table import Trainer, find
 
 _SMALL_STATE = re.compile(r"(scheduler|scaler|sampler|training_args|rng_state|meta)(_\d+)?\.\w+")
 # Subfolders with more than this in total hold samples or a data set, not tokenizers or configs.
@@ -35,7 +37,7 @@ def with_side_files(
     accounted = {sidecar.NAME, *known, *(path.partition("/")[0] for path in inside)}
     carried: list[Location] = []
     nbytes = count = 0
-    for entry in folder.children():
+    for entry in (entries := folder.children()):
         if entry.name in accounted or is_log(entry.name):
             continue
         if not entry.is_dir():
@@ -49,8 +51,24 @@ def with_side_files(
             if nbytes + sum(sizes.values()) <= _MOST_BYTES and count + len(sizes) <= _MOST_FILES:
                 nbytes, count = nbytes + sum(sizes.values()), count + len(sizes)
                 carried += sizes
+    taken = {*accounted, *(relative(file, folder).partition("/")[0] for file in carried)}
+    if left := {entry.name for entry in entries if not is_log(entry.name)} - taken:
+        carried += (
+            f for f in _trainer_files(folder) if relative(f, folder).partition("/")[0] in left
+        )
     files = {relative(file, folder): file.open() for file in carried}
     return evolve(checkpoint, side_files={**checkpoint.side_files, **files})
+
+
+def _trainer_files(folder: Location) -> Iterator[Location]:
+    """The small parts of a trainer's step that an earlier conversion has carried into `folder`."""
+    for trainer in (offer.item for offer in registry().readers):
+        if isinstance(trainer, Trainer):
+            parts = [part for part in trainer.parts if part.is_carried]
+            markers = [path for path in trainer.markers if any(part.path == path for part in parts)]
+            if markers and all(find(folder, marker) for marker in markers):
+                places = (place for part in parts for place in part.found_in(folder))
+                yield from (file for place in places for file in files_below(place) or [])
 
 
 def _sized(files: list[Location]) -> dict[Location, int]:

@@ -25,7 +25,6 @@ from ckptreg.toolkit.trainers import same_run
 from ckptreg.toolkit.trainers.runs import find_step, has_steps
 from ckptreg.toolkit.trainers.table import (
     EMA,
-    LEFTOVERS,
     LEFTOVERS_VERSION,
     Part,
     StepDetails,
@@ -103,7 +102,9 @@ class TrainerReader(Trainer, Reader):
         # The model is last, or its reader would take the other parts for side files.
         order = sorted(present, key=lambda part: part.kind == "model")
         read = {part: _read_part(part, present[part], options) for part in order if part.format}
-        checkpoint = _with_leftovers(_joined(read, present, folder), folder)
+        checkpoint = _with_leftovers(
+            _joined(read, present, folder), folder / self._leftovers_file(model)
+        )
         checkpoint, counts = _with_progress(checkpoint, read, present)
         checkpoint = _with_files(checkpoint, folder, present, self.name)
         details = {**checkpoint.envelope.details, self.name: StepDetails(model, variant)}
@@ -203,8 +204,8 @@ def _with_part(whole: Checkpoint, part: Part, each: Checkpoint) -> Checkpoint:
     return evolve(whole, extra=trees.merged(whole.extra, extra), rank_state=ranks)
 
 
-def _with_leftovers(checkpoint: Checkpoint, folder: Location) -> Checkpoint:
-    if not (file := folder / LEFTOVERS).is_file():
+def _with_leftovers(checkpoint: Checkpoint, file: Location) -> Checkpoint:
+    if not file.is_file():
         return checkpoint
     with parsing(file, "ckptreg's extra state"):
         saved = load_torch_save(file.open())

@@ -11,8 +11,6 @@ from ckptreg.storage.location import Location
 
 EMA = "ema"
 """The key of the extra state under which a moving average of the weights lies."""
-LEFTOVERS = "ckptreg_extra.pt"
-"""The file for extra state that the trainer has no place for."""
 LEFTOVERS_VERSION = 1
 
 Kind = Literal["model", "optimizer", "ema", "scheduler", "settings", "rank", "assets", "copy"]
@@ -106,6 +104,11 @@ class Trainer:
     def variants(self) -> list[str]:
         """The forms of the folder, in the order in which a reader looks for them."""
         return list(dict.fromkeys(name for part in self.parts for name in part.variants)) or [""]
+
+    def _leftovers_file(self, model: str) -> str:
+        """The file for extra state that the trainer has no place for."""
+        suffix = "" if model == self.default_model else f"_{model.replace('/', '_')}"
+        return f"ckptreg_extra{suffix}.pt"
 
     def table(self, model: str, variant: str) -> list[Part]:
         """The parts of one model in one form of the folder."""

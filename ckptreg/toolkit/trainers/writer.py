@@ -26,7 +26,6 @@ from ckptreg.toolkit.trainers.crossing import with_progress_settled, without_for
 from ckptreg.toolkit.trainers.reader import load_small
 from ckptreg.toolkit.trainers.table import (
     EMA,
-    LEFTOVERS,
     LEFTOVERS_VERSION,
     Part,
     StepDetails,
@@ -71,7 +70,7 @@ class TrainerWriter(Trainer, Writer):
             raise OptionError(f"A model's name must be a folder's, which {model!r} cannot be.")
         variant = variant or (own.variant if own else self.default_variant(checkpoint, target))
         step = str(find_progress(checkpoint).step or 0)
-        table = self.table(model or (own.model if own else self.default_model), variant)
+        table = self.table(self._model(checkpoint, target), variant)
         return [evolve(part, path=part.path.replace("{step}", step)) for part in table]
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
@@ -107,22 +106,28 @@ class TrainerWriter(Trainer, Writer):
                 files += _small_files(part, checkpoint, target.layout)
             elif part.format and part.kind != "copy" and _has_state_for(part, checkpoint):
                 plans.append(self._plan_part(part, table, checkpoint, target))
-        leftovers, notes = _leftovers(self.name, table, checkpoint)
+        spare = self._leftovers_file(self._model(checkpoint, target))
+        leftovers, notes = _leftovers(self.name, spare, table, checkpoint)
         files = [*leftovers, *(file for plan in plans for file in plan.files), *files]
         assets = _assets(table, checkpoint, {file.name for file in files})
         files = [*filter(None, assets.values()), *files]
         # A reader takes the step for complete once it has the markers.
         markers = "|".join(Part(marker, "settings").pattern for marker in self.markers)
         files.sort(key=lambda file: bool(re.fullmatch(markers, file.name)))
-        replaces = [re.escape(LEFTOVERS), *filter(None, (plan.replaces for plan in plans))]
+        replaces = [re.escape(spare), *filter(None, (plan.replaces for plan in plans))]
         return Plan(
             files,
             replaces="|".join([*replaces, *self._older_files(checkpoint, target)]),
+            shares_folder=target.options.model is not None,  # with the run's other models
             notes=[*(note for plan in plans for note in plan.notes), *notes],
             comparisons=[each for plan in plans for each in plan.comparisons],
             read_options={"check_steps": False},
             placed=tuple(assets),
         )
+
+    def _model(self, checkpoint: Checkpoint, target: Target) -> str:
+        own = checkpoint.envelope.details.get(self.name)
+        return str(target.options.model or (own.model if own else self.default_model))
 
     def _is_own(self, checkpoint: Checkpoint, target: Target) -> bool:
         """Whether the source, or the template, is a folder of the very form that is written."""
@@ -131,8 +136,7 @@ class TrainerWriter(Trainer, Writer):
 
     def _older_files(self, checkpoint: Checkpoint, target: Target) -> Iterator[str]:
         """Patterns for what another form of the folder has, which the trainer might prefer."""
-        own = checkpoint.envelope.details.get(self.name)
-        model = target.options.model or (own.model if own else self.default_model)
+        model = self._model(checkpoint, target)
         for part in {part for variant in self.variants for part in self.table(model, variant)}:
             if part.files:
                 yield f"{part.pattern}{'/' if part.path else ''}({part.files})(/.*)?"
@@ -248,7 +252,7 @@ def _is_made(part: Part, checkpoint: Checkpoint) -> bool:
 
 
 def _leftovers(
-    trainer: str, table: Sequence[Part], checkpoint: Checkpoint
+    trainer: str, name: str, table: Sequence[Part], checkpoint: Checkpoint
 ) -> tuple[list[File], list[Note]]:
     """The file that keeps the state which no part holds, and the warning about that state."""
     extra = {} if any(part.has_extra for part in table) else _unplaced(table, checkpoint)
@@ -265,10 +269,10 @@ def _leftovers(
     names = [*entry_names(unread), *module_state]
     message = (
         f"{trainer} has no place for {some(names, 10)}, so the next job does "
-        f"not get that state. It is kept in {LEFTOVERS}, which only ckptreg reads."
+        f"not get that state. It is kept in {name}, which only ckptreg reads."
     )
     notes = [Note("warning", message)] if names else []
-    return [PlannedFile(LEFTOVERS, plan_torch_save(saved))], notes
+    return [PlannedFile(name, plan_torch_save(saved))], notes
 
 
 def _carried(part: Part, checkpoint: Checkpoint) -> dict[str, Source]:
