@@ -119,7 +119,7 @@ class Writer(ABC):
     Options: ClassVar[type[Any]] = NoOptions
     abilities: ClassVar[Abilities] = Abilities()
     suffixes: ClassVar[tuple[str, ...]] = ()
-    """File name endings that mean this format."""
+    """File name endings that mean this format. They choose it for a destination so named."""
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
         """The checkpoint as the output will read back, with a note for whatever that loses.

@@ -47,11 +47,39 @@ def kind_of(error: CkptregError) -> str:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice closest to a mistyped `word`, or else lists them all."""
+    """A sentence that offers the choice that `word` is a slip for, or else lists the choices."""
     choices = sorted(choices)
-    if close := difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.5):
+    if close := close_matches(word, choices):
         return f"Did you mean {close[0]!r}?"
-    return f"Choose from: {some(choices, 12)}." if choices else "There are none."
+    limit = 32 if sum(map(len, choices)) < 400 else 12
+    return f"Choose from: {some(choices, limit)}." if choices else "There are none."
+
+
+def close_matches(word: str, choices: Iterable[str]) -> list[str]:
+    """The choices that `word` misspells, or else the one that it abbreviates. The best is first."""
+    word, spellings = folded(word), {folded(each): each for each in sorted(choices, reverse=True)}
+    close = [k for k in difflib.get_close_matches(word, spellings, n=5) if _is_slip(word, k)]
+    longer = sorted(key for key in spellings if key.startswith(word))
+    if not close and len(word) > 3 and longer and longer[-1].startswith(longer[0]):
+        close = longer[:1] if 2 * len(word) >= len(longer[0]) else []
+    return [spellings[key] for key in close]
+
+
+def _is_slip(word: str, choice: str) -> bool:
+    # Another number names another thing: int4 is no slip for int64, nor layer 40 for layer 4.
+    if re.findall("[0-9]+", word) != re.findall("[0-9]+", choice):
+        return False
+    matcher = difflib.SequenceMatcher(None, word, choice)
+    longest = max(len(word), len(choice))
+    wrong = longest - sum(block.size for block in matcher.get_matching_blocks())
+    if longest < 5:  # with one other letter, a short word is another word: gpt and opt
+        return wrong <= 1 and (set(word) == set(choice) or len(word) + len(choice) == 7)
+    return wrong <= (1 if longest < 8 else 2) or matcher.ratio() > 0.93
+
+
+def folded(name: str) -> str:
+    """`name` without what people vary: its letter case, and the marks between its words."""
+    return re.sub(r"[-_. ]", "", str(name).lower())
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

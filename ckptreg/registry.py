@@ -10,7 +10,8 @@ import pluggy
 
 from ckptreg import hookspecs
 from ckptreg.contract import API_VERSION, Abilities, Reader, Writer
-from ckptreg.errors import OptionError, PluginError, nearest, some
+from ckptreg.errors import OptionError, PluginError, close_matches, folded, nearest, some
+from ckptreg.format_names import OTHER_NAMES, advice_on, format_called
 from ckptreg.models.architecture import Architecture
 from ckptreg.models.family import Convention, Family
 
@@ -144,7 +145,38 @@ class Registry:
             writer.name
         )
 
+    def writers_of(self, path: str) -> list[Offer[Writer]]:
+        """The writers that have a suffix of `path`."""
+        return [offer for offer in self.writers if path.lower().endswith(offer.item.suffixes)]
+
+    def own_name(self, name: str) -> str:
+        """The format that `name` means, in any letter case. A name that means none is returned."""
+        own = self._names | {broken.plugin for broken in self.broken}
+        alike = [each for each in own if folded(each) == folded(name)]
+        if alike:
+            return alike[0] if len(alike) == 1 else name
+        return meant if (meant := format_called(name)) and meant in own else name
+
+    def other_names(self, name: str) -> list[str]:
+        return [other for other in OTHER_NAMES.get(name, ()) if self.own_name(other) == name]
+
+    def knows(self, name: str) -> bool:
+        return self.own_name(name) in self._names
+
+    def hint(self, name: str) -> str:
+        """A sentence for a name that is no format's."""
+        own = {each for each in self._names if ":" not in each}
+        others = close_matches(name, [other for each in own for other in self.other_names(each)])
+        meant = self.own_name(others[0]) if others and not close_matches(name, own) else name
+        return advice_on(name) or nearest(meant, own)
+
+    @property
+    def _names(self) -> set[str]:
+        offers: list[Offer[Any]] = [*self.readers, *self.writers]
+        return {name for offer in offers for name in (offer.item.name, offer.full_name)}
+
     def _find(self, offers: list[Offer[T]], name: str, verb: str) -> Offer[T]:
+        name = self.own_name(name)
         found = [offer for offer in offers if name in (offer.item.name, offer.full_name)]
         found = [offer for offer in found if not offer.gives_way] or found
         # A broken plugin of this name may be the one that is meant.
@@ -157,10 +189,9 @@ class Registry:
         for broken in self.broken:
             if broken.plugin == name.rpartition(":")[2]:
                 raise PluginError(f"Plugin {name} of {broken.distribution}: {broken.error}")
-        known = {offer.item.name for offer in offers}
-        raise OptionError(
-            f"No plugin can {verb} a format called {name!r}. {nearest(name, known)}{self.caveat}"
-        )
+        only = f"It can only be {'written' if verb == 'read' else 'read'}."
+        hint = only if self.knows(name) else self.hint(name)
+        raise OptionError(f"No plugin can {verb} a format called {name!r}. {hint}{self.caveat}")
 
     @property
     def caveat(self) -> str:

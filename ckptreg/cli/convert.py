@@ -3,12 +3,13 @@
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import ckptreg
 from ckptreg.cli import flags, fsdp_flags, terminal, transform_flags
+from ckptreg.cli.load_hints import load_hint
 from ckptreg.cli.parser import Parser
 from ckptreg.engine.settings import RESUMABLE
 from ckptreg.errors import CkptregError, OptionError, StorageError
@@ -19,26 +20,37 @@ from ckptreg.sizes import format_size
 if TYPE_CHECKING:
     from ckptreg.engine.executors.base import Executor
 
+EXAMPLES = """
+# Join the shards into one file. Its suffix chooses the format
+ckptreg convert run/step_900 model.safetensors
+# Export for transformers, with the base model's config and tokenizer
+ckptreg convert run/step_900 out --to hf --dtype bf16 -w assets=base_model
+# Reshard for 8 ranks, with the optimizer
+ckptreg convert run/step_900 out --layout dp=8
+# Write it in the form of a checkpoint that the next job saved
+ckptreg convert run/step_900 out --like new/step_0
+"""
+
 
 def add_arguments(parser: Parser) -> None:
     parser.value("src", "SRC", "The checkpoint to read. It is never changed.")
-    parser.value("dst", "DST", "The file or folder to write.")
+    parser.value("dst", "DST", "The file or folder to write. A suffix may choose the format.")
     add_flags(parser)
 
 
 def add_flags(parser: Parser) -> None:
-    flags.add_source(parser)
-    parser.value("--to", "FMT", "The format to write. By default, the source's.")
+    parser.heading("what to write")
+    about = "The format, from `ckptreg formats`. By default that of DST's suffix, or the source's."
+    parser.value("--to", "FMT", about)
     parser.value("--layout", "AXES", "The ranks to write for, such as dp=8,tp=2.")
     parser.repeated("-w --write-option", "KEY=VALUE", "An option of the writer.")
     parser.value("--like", "TEMPLATE", "Take the format, names and layout of this checkpoint.")
     parser.repeated("--read-like", "KEY=VALUE", "An option of the template's reader.")
-    fsdp_flags.add_arguments(parser)
-    transform_flags.add_arguments(parser)
+    flags.add_source(parser)
     parser.heading("how it runs")
     parser.switch("--strict", "Refuse if there would be any warning.")
-    parser.switch("--dry-run", "Plan and check, but write nothing.")
-    parser.switch("--overwrite", "Replace a checkpoint at DST. --dry-run names its files.")
+    parser.switch("-n --dry-run", "Plan and check, but write nothing.")
+    parser.switch("-f --overwrite --force", "Replace a checkpoint at DST. -n names its files.")
     parser.switch("--resume", "Finish an interrupted run, if there is one.")
     parser.switch("--verify", "Read the output back and compare it before publishing.")
     parser.switch("--no-fsync", "Do not wait for the data to reach the disk.")
@@ -46,17 +58,24 @@ def add_flags(parser: Parser) -> None:
     flags.add_resources(parser)
     about = "threads, torchrun or ray. By default threads, or torchrun if that started it."
     parser.value("--executor", "NAME", about)
+    transform_flags.add_arguments(parser)
+    fsdp_flags.add_arguments(parser)
 
 
 def run(args: Namespace) -> int:
-    template = _template(args)
+    return write(args, lambda: args.src)
+
+
+def write(args: Namespace, source: Callable[[], Readable]) -> int:
+    """Convert as the flags say. `source` is called once progress is shown, as it may take long."""
     with (
         _executor(args.executor) as executor,
         _mentioning_kept_work(),
-        flags.resources(args) as resources,
+        flags.resources(args, "Opening", getattr(executor, "leads", True)) as resources,
     ):
+        template = _template(args)
         report = ckptreg.convert(
-            args.src,
+            source(),
             args.dst,
             args.src_fmt,
             args.to or ("hf" if args.release and not template else None),
@@ -77,11 +96,12 @@ def run(args: Namespace) -> int:
             **resources,
         )
     try:
-        terminal.say_notes(report.notes)
+        terminal.say_notes(report.notes, args.quiet)
         if args.json:
             terminal.say_json(report.to_dict())
-        else:
-            _say_report(report)
+        elif not args.quiet:
+            hint = load_hint(report, flags.pairs("-w", args.write_option))
+            _say_report(report, hint, args.verbose)
         terminal.flush()
     except StorageError as error:
         if not report.dry_run:
@@ -113,20 +133,23 @@ def _mentioning_kept_work() -> Iterator[None]:
         raise
 
 
-def _say_report(report: ckptreg.Report) -> None:
-    files = terminal.counted(len(report.files), "file")
+def _say_report(report: ckptreg.Report, hint: str, verbose: bool) -> None:
+    if report.dry_run or verbose:
+        terminal.say_table([(name, format_size(size)) for name, size in report.files.items()], 2)
     layout = f", {ckptreg.Layout(report.layout)}" if report.layout else ""
-    terminal.say(
-        f"{'Would write' if report.dry_run else 'Wrote'} {report.dst} ({report.dst_fmt}{layout}) "
-        f"from {report.src} ({report.src_fmt}): {report.tensors} tensors, "
-        f"{format_size(report.nbytes)} in {files}"
-        + ("." if report.dry_run else f", {report.seconds:.2f} s.")
+    source = f" from {report.src} ({report.src_fmt})" if report.src else ""
+    what = (
+        f"{report.dst} ({report.dst_fmt}{layout}){source}: "
+        f"{terminal.counted(report.tensors, 'tensor')}, "
+        f"{format_size(report.nbytes)} in {terminal.counted(len(report.files), 'file')}"
     )
     if cost := report.estimate:
         read, peak = format_size(cost.read_bytes), format_size(cost.peak_memory)
         tasks = terminal.counted(cost.tasks, "task")
         terminal.say(f"Would read {read} in {tasks}, in about {peak} of memory.")
-        terminal.say_table([(name, format_size(size)) for name, size in report.files.items()], 2)
+        terminal.say(f"Would write {what}.")
+    else:
+        terminal.say(f"Wrote {what}, {report.seconds:.2f} s. {hint}")
 
 
 @contextmanager

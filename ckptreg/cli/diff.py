@@ -13,15 +13,24 @@ from ckptreg.verify.diff import Diff
 
 _MISSING_SHOWN = 10  # for each part: an absent optimizer would bury the differences in values
 
+EXAMPLES = """
+# Compare the weights, across formats and layouts
+ckptreg diff run/step_900 model.safetensors --only model
+# Compare by value, after a cast
+ckptreg diff run/step_900 out --ignore-dtype --rtol 0.01
+"""
+
 
 def add_arguments(parser: Parser) -> None:
     parser.value("a", "A", "One checkpoint.")
     parser.value("b", "B", "The other, in any format and layout.")
+    parser.heading("what counts as equal")
     parser.value("--atol", "X", "Allow this absolute difference.", type=float)
     parser.value("--rtol", "X", "Allow this difference, relative to B.", type=float)
     parser.switch("--ignore-dtype", "Compare tensors of different dtypes by value.")
     parser.switch("--by-error", "Dequantize, and rank the tensors by relative error.")
     flags.add_filters(parser)
+    parser.heading("how to read")
     parser.value("--from-a", "FMT", "A's format. Detected if not given.")
     parser.value("--from-b", "FMT", "B's format.")
     parser.repeated("-r --read-option", "KEY=VALUE", "An option of both readers.")
@@ -34,9 +43,9 @@ def add_arguments(parser: Parser) -> None:
 def run(args: Namespace) -> int:
     rules, shared = load_rules(args.rules), flags.pairs("-r", args.read_option)
     for_a, for_b = flags.pairs("--read-a", args.read_a), flags.pairs("--read-b", args.read_b)
-    a = open_checkpoint(args.a, args.from_a, shared | for_a, rules)
-    b = open_checkpoint(args.b, args.from_b, shared | for_b, rules)
-    with flags.resources(args) as resources:
+    with flags.resources(args, "Comparing") as resources:
+        a = open_checkpoint(args.a, args.from_a, shared | for_a, rules)
+        b = open_checkpoint(args.b, args.from_b, shared | for_b, rules)
         result = ckptreg.diff(
             a,
             b,
@@ -52,22 +61,22 @@ def run(args: Namespace) -> int:
         terminal.say_stderr("warning", message)
     if args.json:
         terminal.say_json(result.to_dict())
-    else:
+    elif not (args.quiet and result.equal):
         exact = args.atol is None and args.rtol is None and not (args.ignore_dtype or args.by_error)
-        _say_diff(result, exact)
+        _say_diff(result, exact, args.verbose)
     return 0 if result.equal else 1
 
 
-def _say_diff(result: Diff, exact: bool) -> None:
+def _say_diff(result: Diff, exact: bool, verbose: bool) -> None:
     missing: Counter[tuple[str, str]] = Counter()
     for each in result.differences:
         group = each.key.partition("/")[0], each.message
-        missing[group] += each.kind.startswith("only-in")
+        missing[group] += each.kind.startswith("only-in") and not verbose
         if missing[group] <= _MISSING_SHOWN:
             terminal.say(each)
     for (part, where), count in missing.items():
         if count > _MISSING_SHOWN:
-            terminal.say(f"{part}: {count - _MISSING_SHOWN} more {where}; --json lists them")
+            terminal.say(f"{part}: {count - _MISSING_SHOWN} more {where}; -v lists them")
     for fault in result.faults:
         terminal.say(fault.message)
     outcome = terminal.counted(len(result.differences) + len(result.faults), "difference")

@@ -11,6 +11,13 @@ from ckptreg.models.architecture import Architecture
 from ckptreg.models.family import Family
 from ckptreg.registry import Offer, registry, unshadowed
 
+EXAMPLES = """
+# List them all
+ckptreg families
+# See a family's weights under each trainer's names
+ckptreg families qwen3
+"""
+
 
 def add_arguments(parser: Parser) -> None:
     parser.value("name", "NAME", "A family, a model type or a convention.", nargs="?")
@@ -30,7 +37,7 @@ def run(args: Namespace) -> int:
             (each["name"], ", ".join(each["model_types"]), ", ".join(each["conventions"]))
             for each in families
         ]
-        terminal.say_table([("family", "model types", "conventions"), *rows])
+        terminal.say_table([("family", "model types", "conventions"), *rows], 0, terminal.width())
     return 0
 
 

@@ -2,11 +2,11 @@
 
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ckptreg.checkpoint import Checkpoint
-from ckptreg.cli import terminal
+from ckptreg.cli import progress
 from ckptreg.cli.parser import Parser
 from ckptreg.engine.settings import DEFAULT_MEMORY
 from ckptreg.errors import OptionError
@@ -15,6 +15,7 @@ from ckptreg.reading.rules import load_rules
 
 
 def add_source(parser: Parser) -> None:
+    parser.heading("how to read")
     parser.value("--from", "FMT", "The source's format. Detected if not given.", dest="src_fmt")
     parser.repeated("-r --read-option", "KEY=VALUE", "An option of the reader.")
     add_rules(parser)
@@ -26,21 +27,26 @@ def add_rules(parser: Parser) -> None:
 
 
 def add_filters(parser: Parser) -> None:
+    parser.heading("what to include")
     parser.repeated("--only", "GLOB", "Only what matches, such as model or 'layers.0.*'.")
     parser.repeated("--exclude", "GLOB", "All but what matches, such as extra/rng.")
 
 
 def add_resources(parser: Parser) -> None:
+    parser.heading("resources")
     about = f"The budget for tensor bytes. By default {DEFAULT_MEMORY}."
     parser.value("--max-memory", "SIZE", about, default=DEFAULT_MEMORY)
-    parser.value("--jobs", "N", "Threads. By default one a core, from 2 to 8.", type=int)
+    parser.value("-j --jobs", "N", "Threads. By default one a core, from 2 to 8.", type=int)
 
 
 @contextmanager
-def resources(args: Namespace) -> Iterator[dict[str, Any]]:
-    """Show a progress bar, and yield it with the resource flags as keyword arguments."""
-    with terminal.progress_bar() as progress:
-        yield {"max_memory": args.max_memory, "jobs": args.jobs, "progress": progress}
+def resources(args: Namespace, stage: str, leads: bool = True) -> Iterator[dict[str, Any]]:
+    """Show progress, and yield its callback with the resource flags as keyword arguments."""
+    # A script may read both streams of `--json` as one.
+    is_parsed = args.json and not (args.verbose or progress.is_interactive())
+    is_shown = leads and not (args.quiet or is_parsed)
+    with progress.shown(stage, args.verbose) if is_shown else nullcontext() as callback:
+        yield {"max_memory": args.max_memory, "jobs": args.jobs, "progress": callback}
 
 
 def open_source(args: Namespace) -> Checkpoint:

@@ -8,8 +8,15 @@ import attrs
 import ckptreg
 from ckptreg.cli import terminal
 from ckptreg.cli.parser import Parser
-from ckptreg.errors import OptionError, nearest
+from ckptreg.errors import OptionError
 from ckptreg.registry import registry
+
+EXAMPLES = """
+# List them all
+ckptreg formats
+# See what a format holds, and its options
+ckptreg formats hf
+"""
 
 
 def add_arguments(parser: Parser) -> None:
@@ -17,7 +24,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> int:
-    name = args.name
+    name = args.name and registry().own_name(args.name)
     known = {key: found.to_dict() for key, found in ckptreg.formats().items()}
     shown = {
         key: found
@@ -30,16 +37,15 @@ def run(args: Namespace) -> int:
             "broken plugin", f"{plugin.plugin} of {plugin.distribution}: {plugin.error}"
         )
     if name and not shown:
-        raise OptionError(f"There is no format called {name!r}. {nearest(name, known)}")
+        raise OptionError(f"There is no format called {name!r}. {registry().hint(name)}")
     if args.json:
         terminal.say_json({"formats": shown, "broken": [attrs.asdict(plugin) for plugin in broken]})
     elif name:
         for key, found in shown.items():
             _say_format(key, found)
     else:
-        terminal.say_table(
-            (key, _directions(found), found["summary"]) for key, found in shown.items()
-        )
+        rows = [(key, _directions(found), found["summary"]) for key, found in shown.items()]
+        terminal.say_table([("format", "can", "what it is"), *rows], 0, terminal.width())
     return 0
 
 
@@ -48,19 +54,22 @@ def _directions(found: dict[str, Any]) -> str:
 
 
 def _say_format(key: str, found: dict[str, Any]) -> None:
-    terminal.say(f"{key} ({_directions(found)}; from {found['distribution']}): {found['summary']}")
+    terminal.say_wrapped(
+        f"{key} ({_directions(found)}; from {found['distribution']}): {found['summary']}"
+    )
+    if others := registry().other_names(key):
+        terminal.say_wrapped(f"Other names: {', '.join(others)}")
     if found["abilities"]:
         terminal.say()
         terminal.say("Holds:")
-        terminal.say_table(((k, _ability(value)) for k, value in found["abilities"].items()), 2)
+        rows = [(name, _ability(value)) for name, value in found["abilities"].items()]
+        terminal.say_table(rows, 2, terminal.width())
     for verb in "read", "write":
         if options := found[f"{verb}_options"]:
             terminal.say()
             terminal.say(f"Options to {verb}:")
-            terminal.say_table(
-                ((f"-{verb[0]} {each['name']}={each['values']}", each["help"]) for each in options),
-                2,
-            )
+            rows = [(f"-{verb[0]} {o['name']}={o['values']}", o["help"]) for o in options]
+            terminal.say_table(rows, 2, terminal.width())
 
 
 def _ability(value: Any) -> str:

@@ -4,16 +4,20 @@ import errno
 import json
 import math
 import os
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby, zip_longest
 from typing import TYPE_CHECKING, Any, TextIO
 
 from ckptreg.errors import StorageError
 
 if TYPE_CHECKING:
-    from ckptreg.engine.settings import Progress
     from ckptreg.notes import Note
+
+_NARROWEST_COLUMN = 11
 
 
 def printable(text: object) -> str:
@@ -23,6 +27,14 @@ def printable(text: object) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """Numbers as `0-3,8`. A long list loses its middle."""
+    ordered = enumerate(sorted(set(numbers)))
+    runs = [[n for _, n in run] for _, run in groupby(ordered, lambda pair: pair[1] - pair[0])]
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ",".join(texts if len(texts) <= 6 else [*texts[:3], "...", texts[-1]])
 
 
 @contextmanager
@@ -43,7 +55,7 @@ def _writing(name: str) -> Iterator[TextIO]:
 def _print(text: str, name: str = "stdout") -> None:
     with _writing(name) as stream:
         encoding = stream.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        stream.write(f"{text}\n".encode(encoding, "backslashreplace").decode(encoding))
 
 
 def flush() -> None:
@@ -55,20 +67,46 @@ def say(text: object = "") -> None:
     _print(printable(text))
 
 
+def say_verbatim(text: str) -> None:
+    """Print lines of our own, which hold nothing from a checkpoint."""
+    _print(text.rstrip("\n"))
+
+
 def say_stderr(kind: str, text: object) -> None:
     _print(f"{kind}: {printable(text)}", "stderr")
 
 
-def say_notes(notes: Iterable["Note"]) -> None:
+def say_notes(notes: Iterable["Note"], quiet: bool = False) -> None:
+    """Print the notes. Warnings are printed even if `quiet`, so that no loss is silent."""
     for note in notes:
-        say_stderr("note" if note.kind == "info" else "warning", note.message)
+        if note.kind != "info" or not quiet:
+            say_stderr("note" if note.kind == "info" else "warning", note.message)
 
 
-def say_table(rows: Iterable[Sequence[object]], indent: int = 0) -> None:
+def width(in_a_pipe: int = 80) -> int:
+    return shutil.get_terminal_size((in_a_pipe, 0)).columns
+
+
+def say_wrapped(text: object) -> None:
+    say_verbatim(textwrap.fill(printable(text), width(), break_on_hyphens=False))
+
+
+def say_table(rows: Iterable[Sequence[object]], indent: int = 0, fit: int | None = None) -> None:
+    """Print aligned columns. To `fit` a width, the widest after the first are wrapped."""
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    sizes = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    if fit:
+        sizes[1:] = (min(size, fit) for size in sizes[1:])
+        for _ in range(indent + sum(sizes) + 2 * len(sizes[1:]) - fit):
+            if (widest := max(sizes[1:], default=0)) > _NARROWEST_COLUMN:
+                sizes[sizes.index(widest, 1)] -= 1
     for row in cells:
-        _print(" " * indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+        for line in zip_longest(*map(_wrapped, row, sizes), fillvalue=""):
+            _print(" " * indent + "  ".join(map(str.ljust, line, sizes)).rstrip())
+
+
+def _wrapped(text: str, size: int) -> list[str]:
+    return [text] if len(text) <= size else textwrap.wrap(text, size, break_on_hyphens=False)
 
 
 def say_json(result: Any) -> None:
@@ -82,22 +120,3 @@ def _strict_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_strict_json(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-@contextmanager
-def progress_bar() -> Iterator["Progress | None"]:
-    """Yield a callback that draws a bar with rate and time left, if stderr is a terminal."""
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield None
-        return
-    from rich import console, progress
-
-    columns = (
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-    )
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

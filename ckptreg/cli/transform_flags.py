@@ -21,7 +21,12 @@ def add_arguments(parser: Parser) -> None:
     parser.switch("--merge-lora", "Add the LoRA adapter to the weights.")
     parser.value("--dtype", "DTYPE", "Cast or dequantize the weights, as in bf16.")
     parser.repeated("--keep-dtype", "GLOB", "Tensors that --dtype and --quantize spare.")
-    parser.value("--quantize", "SCHEME", "Quantize the linear layers: fp8, fp8-channel or int8.")
+    parser.value(
+        "--quantize",
+        "SCHEME",
+        "Quantize the linear layers: fp8, fp8-channel or int8.",
+        type=str.lower,
+    )
     parser.repeated("--quantize-also", "GLOB", "Further weights to quantize, such as the head.")
     parser.repeated("--rename", "OLD=NEW", "A name, a leading module, or a pattern with *.")
     parser.switch("--plain", "Flatten foreign objects, for weights_only=True.")

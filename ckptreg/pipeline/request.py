@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Mapping
-from difflib import get_close_matches
 from typing import Any
 
 from attrs import fields_dict, frozen
 
 from ckptreg.checkpoint import Checkpoint
 from ckptreg.contract import Writer
-from ckptreg.errors import OptionError
+from ckptreg.engine.stages import begin_stage
+from ckptreg.errors import OptionError, nearest, some
 from ckptreg.layout import Layout, Rule
 from ckptreg.models.options import KEEP, ModelOptions
 from ckptreg.options import make_options
 from ckptreg.pipeline.assets import with_assets
+from ckptreg.pipeline.axis_names import with_usual_axes
 from ckptreg.reading.accounting import refuse_minor_part
 from ckptreg.reading.opening import Readable, open_checkpoint
 from ckptreg.reading.rules import RulesLike, load_rules
@@ -75,6 +76,10 @@ def open_request(
     model_options, writer_options = _parse_options(dst_options or {}, offer.item, template)
     if model_options.assets:
         source = with_assets(source, Location.of(model_options.assets))
+    if layout is not None:
+        inputs = filter(None, [source, template])
+        layout = with_usual_axes(Layout.parse(layout), rules, offer.item, inputs)
+    begin_stage("Planning")
     return Request(
         source=source,
         template=template,
@@ -82,23 +87,26 @@ def open_request(
         offer=offer,
         writer_options=writer_options,
         model_options=model_options,
-        layout=None if layout is None else Layout.parse(layout),
+        layout=layout,
         rules=rules,
     )
 
 
 def _default_writer(source: Checkpoint, template: Checkpoint | None, dst: str) -> Offer[Writer]:
-    role, origin = ("template", template.origin) if template else ("source", source.origin)
-    if origin is None:
+    """The template's format, or else the one that `dst` is named like, or else the source's."""
+    origin, offers = (template or source).origin, registry().writers_of(dst)
+    if origin and (not offers or origin.format in (offer.item.name for offer in offers)):
+        return registry().writer(origin.format)
+    if not offers:
         raise OptionError("This checkpoint was not read from a format. Name the one to write.")
-    offer = registry().writer(origin.format)
-    suggested = [o.item.name for o in registry().writers if dst.lower().endswith(o.item.suffixes)]
-    if suggested and offer.item.name not in suggested:
-        raise OptionError(
-            f"{dst} is named like {suggested[0]}, and the {role} is {offer.item.name}. "
-            "Say which to write with --to."
-        )
-    return offer
+    offers = [offer for offer in offers if not offer.gives_way] or offers
+    names = [registry().name_of(offer.item.name, offer.distribution) for offer in offers]
+    if len(offers) == 1 and not (template and origin):
+        return registry().writer(names[0])
+    other = f", and the template is {origin.format}" if template and origin else ""
+    raise OptionError(
+        f"{dst} is named like {' and '.join(names)}{other}. Say which to write with --to."
+    )
 
 
 def _parse_options(
@@ -111,11 +119,21 @@ def _parse_options(
     rest = {key: value for key, value in options.items() if key not in given}
     model_options = make_options(ModelOptions, given, owner)
     for key in rest.keys() - own:
-        # The writer's own error would offer only its own options.
-        if close := get_close_matches(key, shared, n=1, cutoff=0.8):
-            raise OptionError(f"There is no write option {key!r}. Did you mean {close[0]!r}?")
+        _refuse_foreign_option(key, writer, {*own, *shared})
     if template and model_options.names not in (None, KEEP):
         raise OptionError("The template decides the names. With --like, names can only be keep.")
     if template and template.origin and template.origin.format == writer.name:
         rest = {**template.envelope.form_options, **rest}
     return model_options, make_options(writer.Options, rest, owner)
+
+
+def _refuse_foreign_option(key: str, writer: Writer, known: set[str]) -> None:
+    """The writer's own error would know neither the model's options nor other writers'."""
+    name = key.replace("-", "_")
+    if name in known:
+        return
+    refusal = f"The {writer.name} writer has no option {key!r}."
+    owners = [o.item.name for o in registry().writers if name in fields_dict(o.item.Options)]
+    if owners:
+        raise OptionError(f"{refusal} These formats have it: {some(sorted(owners), 8)}.")
+    raise OptionError(f"{refusal} {nearest(name, known)}")

@@ -1,5 +1,6 @@
 """Element types, under torch's names, without importing torch."""
 
+import re
 from collections.abc import Callable
 from typing import Literal
 
@@ -56,8 +57,18 @@ DTYPES = {
     for name, itemsize in itemsizes.items()
 }
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-_SHORT_NAMES |= {"half": "float16", "double": "float64"}  # as torch has them
+_SHORT_NAMES |= {"half": "float16", "float": "float32", "double": "float64"}  # as torch has them
 _SHORT_NAMES |= {"f16": "float16", "f32": "float32", "f64": "float64"}  # as llama.cpp has them
+_SHORT_NAMES |= {  # as safetensors and Transformer Engine have them
+    f"{prefix}{bits}": name
+    for prefix in ("", "f8_", "fp8_")
+    for bits, name in (("e4m3", "float8_e4m3fn"), ("e5m2", "float8_e5m2"))
+}
+# These name a way to quantize, with scales, and a plain cast would ruin the weights.
+_SCHEMES = {
+    r"(fp|f|float)8": "For 8-bit weights with their scales, use --quantize fp8.",
+    r"[it]?q\d_\w+": "Write a GGUF file in f16 or bf16, and give that to llama-quantize.",
+}
 
 
 def as_dtype(dtype: object) -> DType:
@@ -67,4 +78,5 @@ def as_dtype(dtype: object) -> DType:
     name = str(dtype).lower().removeprefix("torch.")
     if found := DTYPES.get(_SHORT_NAMES.get(name, name)):
         return found
-    raise UnsupportedError(f"{name!r} is not a dense dtype. {nearest(name, DTYPES)}")
+    advice = next((text for pattern, text in _SCHEMES.items() if re.fullmatch(pattern, name)), None)
+    raise UnsupportedError(f"{name!r} is not a dense dtype. {advice or nearest(name, DTYPES)}")

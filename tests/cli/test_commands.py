@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shlex
 import subprocess
 import sys
 from contextlib import redirect_stdout, suppress
@@ -9,10 +10,12 @@ from importlib.metadata import version
 
 import pytest
 
+from ckptreg.cli.main import COMMANDS, parser_of
 from tests.support import judges
 from tests.support.corpus import Case
 
 DCP = Case("dcp-fsdp2-world3").entry
+BARE = "-w", "tensors_only=true", "--only", "*.weight"
 
 
 def test_convert_reports_on_stdout(cli, tmp_path):
@@ -72,6 +75,38 @@ def test_help_lists_the_commands_and_their_flags(cli):
     assert "Did you mean 'convert'?" in cli("covert", "a", "b").err
 
 
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_starts_with_examples_that_parse(cli, command):
+    text = cli("help", command).out
+    assert text == cli(command, "-h").out
+    examples = text.partition("\nexamples:\n")[2].partition("\nusage: ")[0]
+    lines = [line.partition(">")[0] for line in examples.splitlines() if line.startswith("  ck")]
+    assert lines
+    for line in lines:
+        _, name, *arguments = shlex.split(line)
+        parser_of(name).parse(arguments)
+    assert "\nwhat is printed:\n" in text
+
+
+@pytest.mark.parametrize("columns", [50, 80, 200])
+@pytest.mark.parametrize("command", ["formats", "families", "formats hf"])
+def test_a_table_fits_the_terminal(cli, monkeypatch, command, columns):
+    monkeypatch.setenv("COLUMNS", "1000")
+    words = cli(*command.split()).out
+    monkeypatch.setenv("COLUMNS", str(columns))
+    text = cli(*command.split()).out
+    assert max(map(len, text.splitlines())) <= columns
+    assert sorted("".join(text.split())) == sorted("".join(words.split()))
+
+
+def test_quiet_leaves_only_warnings(cli, tmp_path):
+    result = cli("convert", DCP, tmp_path / "out.safetensors", "-q")
+    assert (result.code, result.out, result.err) == (0, "", "")
+    result = cli("-q", "convert", DCP, tmp_path / "m.gguf", *BARE)
+    assert (result.code, result.out) == (0, "")
+    assert result.err.startswith("warning: gguf cannot hold the optimizer")
+
+
 def test_what_follows_two_dashes_is_a_path(cli):
     assert "--help does not exist" in cli("inspect", "--", "--help").err
     assert cli("inspect", DCP, "--tensors", "--").code == 0
@@ -85,14 +120,9 @@ def test_a_command_imports_little_that_it_does_not_use():
         assert main(["inspect", sys.argv[1]]) == 0
         larger = ("deepspeed", "megatron", "metaseq", "per_rank")
         unused = {f"ckptreg_plugins.{p}.{part}" for p in larger for part in ("reader", "writer")}
-        assert not {*unused, "ckptreg.cli.convert", "torch", "rich"} & sys.modules.keys()"""
+        unused |= {"ckptreg.cli.convert", "ckptreg.cli.habits", "torch", "rich", "shtab"}
+        assert not unused & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", program, DCP], check=True)
-
-
-def test_a_name_that_suggests_another_format_needs_to(cli, tmp_path):
-    result = cli("convert", DCP, tmp_path / "model.safetensors", "--json")
-    assert result.code == 2
-    assert "--to" in result.json["error"]
 
 
 def test_settings_that_no_file_records_are_said_to_be(cli, tmp_path):
@@ -121,7 +151,7 @@ def test_formats(cli):
     assert {"dcp", "fsdp-full", "safetensors"} <= cli("formats", "--json").json["formats"].keys()
     assert cli("formats", "--json").json["broken"] == []
     assert "-w max_shard_size=" in cli("formats", "safetensors").out
-    assert "Did you mean 'fsdp-full'?" in cli("formats", "fsdp_full").err
+    assert "Did you mean 'fsdp-full'?" in cli("formats", "fsdp_ful").err
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):
@@ -134,6 +164,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
         while drawn := output.read(1 << 16):
             shown += drawn
     assert process.wait() == 0
+    assert b"Publishing" in shown
     assert b"kB" in shown
     assert b"0:00:00" in shown
 
@@ -145,6 +176,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
         ["--version"],
         ["convert", "--help"],
         ["formats"],
+        ["completion", "bash"],
         ["inspect", DCP, "--shards", "--json"],
         ["inspect", "absent", "--json"],
         ["check", DCP],
