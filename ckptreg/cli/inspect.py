@@ -12,7 +12,7 @@ from ckptreg.checkpoint.globs import matches_of, suggestion
 from ckptreg.checkpoint.unread import unread_files
 from ckptreg.cli import flags, layers, rank_map, resuming, terminal
 from ckptreg.cli.parser import Parser
-from ckptreg.errors import CkptregError, OptionError, every, some
+from ckptreg.errors import CkptregError, OptionError, every, folded, some
 from ckptreg.layout import Layout
 from ckptreg.models.config import hf_config
 from ckptreg.models.model import UNKNOWN
@@ -200,9 +200,9 @@ def _model_answer(model_type: str | None, family: dict[str, str] | None) -> str:
     if not family:
         return model_type or "unknown: no config names it, and no family knows its tensors"
     answer = "{name}, under {convention} names".format(**family)
-    return (
-        answer if model_type in (None, family["name"]) else f"{model_type}, of the family {answer}"
-    )
+    if model_type and folded(model_type) != folded(family["name"]):
+        return f"{model_type}, of the family {answer}"
+    return answer
 
 
 def _count_answer(count: int | None) -> str:

@@ -37,7 +37,7 @@ def drawing(checkpoint: Checkpoint, tensor: Tensor, width: int) -> Iterator[str]
         box = whole
         for dim, span in zip(spans, corner, strict=True):
             box = box.along(dim, span.start, len(span))
-        return _describe(finder.holders(tensor, box) if box.numel else set())
+        return _describe(finder.holders(tensor, box)) if box.numel else "empty"
 
     cells = [[cell([*row, *column]) for column in columns] for row in rows[:_ROWS_DRAWN]]
     labels = [_index(down, row) for row in rows[:_ROWS_DRAWN]]
@@ -117,7 +117,7 @@ def _describe(holders: Holders) -> str:
     texts = [f"rank{'s' * (len(ranks) > 1)} {terminal.ranges(ranks)}"] if ranks else []
     texts += sorted(terminal.printable(each) for each in holders if isinstance(each, str))
     return (
-        f"{texts[0]} and {len(texts) - 1} more" if len(texts) > 1 else "".join(texts) or "no file"
+        f"{texts[0]} and {len(texts) - 1} more" if len(texts) > 1 else "".join(texts) or "unknown"
     )
 
 

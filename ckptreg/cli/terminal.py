@@ -55,7 +55,8 @@ def _writing(name: str) -> Iterator[TextIO]:
 def _print(text: str, name: str = "stdout") -> None:
     with _writing(name) as stream:
         encoding = stream.encoding or "utf-8"
-        stream.write(f"{text}\n".encode(encoding, "backslashreplace").decode(encoding))
+        # An unbuffered stream passes over a short write. `print` ends with a second, which fails.
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 def flush() -> None:

@@ -114,4 +114,4 @@ def test_a_later_stage_is_drawn_on_its_own_ranks(cli, case, holders):
 def test_any_shape_can_be_drawn(cli, tmp_path, shape):
     torch.save({"w": torch.ones(shape), "b": torch.ones(1)}, tmp_path / "a.pt")
     result = cli("inspect", tmp_path / "a.pt", "--draw", "w")
-    assert ("| no file |" if 0 in shape else "| a.pt |") in result.out
+    assert ("| empty |" if 0 in shape else "| a.pt |") in result.out
