@@ -1,11 +1,11 @@
 """Matching a user's globs against names."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from difflib import get_close_matches
 from fnmatch import translate
 
-from ckptreg.errors import OptionError, nearest
+from ckptreg.errors import OptionError, close_matches, nearest
 
 _WORD = re.compile(r"[^./*?\[\]]+")
 
@@ -34,14 +34,19 @@ def match_globs(globs: Iterable[str], names: Collection[str], option: str) -> se
 
 def suggestion(glob: str, names: Collection[str]) -> str:
     """A sentence that offers a glob that matches, or else the nearest name."""
-    matching = (other for other in respellings(glob, names) if matches_of(other, names))
+    others = respellings(glob, names, close_matches)
+    matching = (other for other in others if matches_of(other, names))
     return f"Did you mean {meant!r}?" if (meant := next(matching, None)) else nearest(glob, names)
 
 
-def respellings(glob: str, names: Collection[str]) -> Iterator[str]:
+def respellings(
+    glob: str,
+    names: Collection[str],
+    similar: Callable[[str, set[str]], list[str]] = get_close_matches,
+) -> Iterator[str]:
     """The glob with one word corrected, or made wider: most misses forget that it is anchored."""
     words = {word for name in names for word in _WORD.findall(name)}
     for found in _WORD.finditer(glob):
-        for word in () if found[0].isdecimal() else get_close_matches(found[0].lower(), words):
+        for word in () if found[0].isdecimal() else similar(found[0].lower(), words):
             yield glob[: found.start()] + word + glob[found.end() :]
     yield from (f"*{glob}", f"{glob}*", f"*{glob}*")

@@ -11,6 +11,7 @@ from ckptreg.engine.identity import PlanDigest, require_unchanged
 from ckptreg.engine.record import Job, TaskRecord
 from ckptreg.engine.schedule import Schedule
 from ckptreg.engine.settings import RESUMABLE, Progress, Settings
+from ckptreg.engine.stages import begin_stage
 from ckptreg.errors import DestinationError, StorageError
 from ckptreg.notes import Note
 from ckptreg.plan import Estimate
@@ -74,6 +75,7 @@ class Run:
             self._release(self._resumable)  # a refused run does not cost another's work
             raise
         total = sum(file.size for file in self._plan.files) + self._checks.nbytes
+        begin_stage("Preparing", total)
         progress = self._settings.progress if self._executor.leads else None
         meter = _Meter(progress, total) if progress else None
         try:
@@ -138,18 +140,22 @@ class Run:
         output = once(lambda: self._stage(resume=bool(entries)))
         destination.replaced.update(saved.get("replaced", ()))
         if "notes" not in saved:
+            begin_stage("Comparing replicas")
             notes = compare(settings)
             found = [[note.kind, note.message] for note in notes]
             self._save({"notes": found, "replaced": sorted(destination.replaced)})
         allow(notes)
         record = TaskRecord(entries, self._save)
+        begin_stage("Writing")
         receipts = self._write_files(output, settings, record)
         allow(overflow_notes(record.overflows))
         sizes, overflows = once(lambda: self._finish(receipts, record.overflows))
         notes += overflow_notes(overflows)
         allow(notes)
         if verify:
+            begin_stage("Verifying")
             notes += verify(once(destination.preview), settings)
+        begin_stage("Publishing")
         return Result(notes, once(self._publish), sizes)
 
     def _stage(self, resume: bool) -> Output:

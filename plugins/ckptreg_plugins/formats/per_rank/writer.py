@@ -98,7 +98,7 @@ def _unused(
         reason = "only the slices of use_orig_params=true with a schema depend on it"
         notes += kit.unused_options(options, ["param_dtype"], reason)
     if options.device_type not in (None, *_DEVICE_TYPES):
-        close = get_close_matches(str(options.device_type).lower(), _DEVICE_TYPES, n=1, cutoff=0.5)
+        close = get_close_matches(str(options.device_type).lower(), _DEVICE_TYPES, n=1, cutoff=0.7)
         hint = f"Did you mean {close[0]!r}?" if close else "The job must have a backend for it."
         notes.append(Note("warning", f"{options.device_type!r} is no usual device type. {hint}"))
     return notes
