@@ -3,6 +3,7 @@
 Each job saves these under keys of its own, so they are found by their names and contents.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,17 @@ from ckptreg.tensor import Tensor
 STEP, SCHEDULER = "step", "lr_scheduler"
 """The keys of the extra state at which a trainer's reader puts them."""
 
-_STEP_KEYS = (STEP, "global_step", "global_steps", "iteration", "num_updates", "completed_steps")
+_STEP_KEYS: tuple[str, ...] = (
+    STEP,
+    "global_step",
+    "global_steps",
+    "iteration",
+    "num_updates",
+    "completed_steps",
+)
+_STEP_KEYS += ("iter_num", "iter")
+SETTINGS = re.compile(r"args|cfg|.*config|hyper_parameters")
+"""The keys of a job's settings, in which a `step` or a `scheduler` means something else."""
 _DEEPEST = 3
 # The entries of torch's schedulers that have one item for each parameter group.
 _PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs")
@@ -56,10 +67,13 @@ def _state(checkpoint: Checkpoint) -> dict[Any, Any]:
 def _entries(state: Any, above: trees.Path = ()) -> Iterator[tuple[trees.Path, Any]]:
     for key, node in trees.children(state):
         yield (*above, key), node
-        is_parent = isinstance(node, dict) or (isinstance(node, list) and len(node) == 1)
-        is_other = isinstance(node, dict) and ("param_groups" in node or _is_scheduler(node))
-        if is_parent and not is_other and len(above) + 1 < _DEEPEST:
+        if len(above) + 1 == _DEEPEST or SETTINGS.fullmatch(str(key)):
+            continue
+        if isinstance(node, dict) and not ("param_groups" in node or _is_scheduler(node)):
             yield from _entries(node, (*above, key))
+        # The last entry of a history, such as metaseq's `optimizer_history`, is the present.
+        elif isinstance(node, list) and node and (len(node) == 1 or key == "optimizer_history"):
+            yield from _entries({len(node) - 1: node[-1]}, (*above, key))
 
 
 def _is_scheduler(node: Any) -> bool:

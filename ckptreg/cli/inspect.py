@@ -9,6 +9,7 @@ from attrs import evolve
 
 from ckptreg.checkpoint import Checkpoint, Optimizer, trees
 from ckptreg.checkpoint.globs import matches_of, suggestion
+from ckptreg.checkpoint.progress import find_progress
 from ckptreg.checkpoint.unread import unread_files
 from ckptreg.cli import flags, layers, rank_map, resuming, terminal
 from ckptreg.cli.parser import Parser
@@ -91,7 +92,7 @@ def _summary(checkpoint: Checkpoint) -> dict[str, Any]:
         "reason": checkpoint.origin.reason,
         "model_type": _model_type(checkpoint),
         "parameters": _parameters(checkpoint),
-        "step": resuming.step_of(checkpoint),
+        "step": find_progress(checkpoint).step,
         "resume": resuming.resume_state(checkpoint),
         "layout": dict(checkpoint.layout.axes) if checkpoint.layout else {},
         "model": {

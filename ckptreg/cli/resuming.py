@@ -1,38 +1,20 @@
-"""What a checkpoint shows of its run: the step, and whether training can go on from it."""
+"""What a checkpoint shows of whether training can go on from it."""
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckptreg.checkpoint import Checkpoint
+from ckptreg.checkpoint.progress import SETTINGS
 from ckptreg.checkpoint.unread import optimizer_places
 from ckptreg.reading.accounting import missing_weights
-from ckptreg.tensor import Tensor
 
-_STEP_KEYS = ("global_step", "global_steps", "iteration", "num_updates", "step", "iter_num", "iter")
 _PARTS = {
     "scheduler": re.compile(r"sched", re.I),
     "random state": re.compile(r"(?<![a-z])rng|random_?state", re.I),
     "data position": re.compile(r"loader|sampler|train_iterator|data_?state", re.I),
 }
 _DEPTH = 3  # trainers keep these near the top, and a config further down has such words too
-_SETTINGS = re.compile(r"args|cfg|.*config|hyper_parameters")
-
-
-def step_of(checkpoint: Checkpoint) -> int | None:
-    """The trainer's own count of steps, or else the optimizer's."""
-    saved = dict(reversed(list(_entries(checkpoint.extra))))
-    counts = [saved.get(key) for key in _STEP_KEYS]
-    if optimizer := checkpoint.optimizer:
-        counts += (
-            each.get("step") for each in (*optimizer.state.values(), *optimizer.param_groups)
-        )
-    for count in counts:
-        if isinstance(count, Tensor) and count.numel == 1 and count.dtype.kind != "opaque":
-            count = count.item()
-        if isinstance(count, int | float) and 0 <= count < 2**63 and count == int(count):
-            return int(count)
-    return None
 
 
 def resume_state(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -63,7 +45,6 @@ def _entries(state: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     for _ in range(_DEPTH):
         entries = [(k, v) for each in level for k, v in each.items() if isinstance(k, str)]
         yield from entries
-        values = (value for key, value in entries if not _SETTINGS.fullmatch(key))
-        # Of a history, such as metaseq's `optimizer_history`, the last entry is the present.
+        values = (value for key, value in entries if not SETTINGS.fullmatch(key))
         latest = (each[-1] if isinstance(each, list) and each else each for each in values)
         level = [each for each in latest if isinstance(each, Mapping)]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from attrs import fields_dict, frozen
@@ -72,15 +73,8 @@ def open_request(
     # A mistyped format is refused before a large source is opened.
     named = None if dst_fmt is None else registry().writer(dst_fmt)
 
-    drops_optimizer = any(isinstance(t, Drop) and "optimizer" in t.parts for t in transforms)
-
-    def suffices(reader: Reader) -> bool:
-        if named is None:
-            return like is None or drops_optimizer
-        return (
-            drops_optimizer or named.item.name == reader.name or not named.item.abilities.optimizer
-        )
-
+    asked = [named] if named else registry().writers_of(public(dst))
+    suffices = partial(_suffices, [offer.item for offer in asked], like is not None, transforms)
     source = open_checkpoint(src, src_fmt, src_options, rules, suffices)
     refuse_minor_part(source)
     template = None if like is None else open_checkpoint(like, rules=rules)
@@ -102,6 +96,17 @@ def open_request(
         layout=layout,
         rules=rules,
     )
+
+
+def _suffices(
+    writers: Sequence[Writer], has_template: bool, transforms: Sequence[Transform], reader: Reader
+) -> bool:
+    """Whether the conversion needs no more of a step folder than `reader` takes from it."""
+    if any(isinstance(each, Drop) and "optimizer" in each.parts for each in transforms):
+        return True
+    if not writers:
+        return not has_template
+    return any(each.name == reader.name or not each.abilities.optimizer for each in writers)
 
 
 def _default_writer(source: Checkpoint, template: Checkpoint | None, dst: str) -> Offer[Writer]:
