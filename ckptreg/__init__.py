@@ -10,7 +10,16 @@ if TYPE_CHECKING:
     from ckptreg import transforms as transforms
     from ckptreg.catalog import formats as formats, register as register
     from ckptreg.checkpoint import Checkpoint as Checkpoint, Optimizer as Optimizer
-    from ckptreg.errors import CkptregError as CkptregError
+    from ckptreg.errors import (
+        CkptregError as CkptregError,
+        DamagedError as DamagedError,
+        DestinationError as DestinationError,
+        NotFoundError as NotFoundError,
+        OptionError as OptionError,
+        PluginError as PluginError,
+        StorageError as StorageError,
+        UnsupportedError as UnsupportedError,
+    )
     from ckptreg.hookspecs import hookimpl as hookimpl
     from ckptreg.layout import Layout as Layout
     from ckptreg.live.distributing import distributed_state_dict as distributed_state_dict
@@ -26,12 +35,21 @@ if TYPE_CHECKING:
     from ckptreg.verify.diff import diff as diff
     from ckptreg.verify.digest import digest as digest
 
+    __version__: str
+
 sys.meta_path.append(MovedModules())
 
 # Each name is imported on first use: some need torch, and no command needs them all.
 _HOMES = {
     "Checkpoint": "checkpoint.checkpoint",
     "CkptregError": "errors",
+    "DamagedError": "errors",
+    "DestinationError": "errors",
+    "NotFoundError": "errors",
+    "OptionError": "errors",
+    "PluginError": "errors",
+    "StorageError": "errors",
+    "UnsupportedError": "errors",
     "Layout": "layout.layout",
     "Optimizer": "checkpoint.optimizer",
     "Report": "pipeline.report",
@@ -56,10 +74,14 @@ if not TYPE_CHECKING:  # a type checker would take these to mean that any name e
     __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            from importlib.metadata import version  # slow to import
+
+            return version(__name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         home = import_module(f"{__name__}.{_HOMES[name]}")
         return home if name == _HOMES[name] else getattr(home, name)
 
     def __dir__() -> list[str]:
-        return __all__
+        return [*__all__, "__version__"]

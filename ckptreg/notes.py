@@ -3,12 +3,18 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from attrs import frozen
+from attrs import field, frozen
+
+from ckptreg.wording import for_caller
 
 Part = Literal["optimizer", "extra", "rank-state"]
 """What can be left out of a checkpoint as a whole."""
 PART_OF_LABEL = {"optim": "optimizer", "rank_state": "rank-state"}
 """The parts that labels spell in another way. Users may type either."""
+
+
+def _worded(message: str) -> str:
+    return for_caller(str(message))
 
 
 @frozen
@@ -20,7 +26,7 @@ class Note:
     """
 
     kind: Literal["info", "warning", "dropped"]
-    message: str
+    message: str = field(converter=_worded)
     unless_format: str | None = None
     """A target format for which the note does not hold."""
     about: Part | None = None
@@ -49,6 +55,6 @@ FaultKind = Literal[
 @frozen
 class Fault:
     kind: FaultKind
-    message: str
+    message: str = field(converter=_worded)
     tensors: tuple[str, ...] = ()
     """The labels of those that it touches, where they are known."""

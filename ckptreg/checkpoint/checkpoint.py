@@ -5,13 +5,15 @@ from typing import Any
 
 from attrs import Factory, evolve, frozen
 
-from ckptreg.checkpoint import rank_keys, trees
+from ckptreg.checkpoint import rank_keys, summary, trees
 from ckptreg.checkpoint.optimizer import Optimizer
 from ckptreg.checkpoint.packing import Envelope, pack
 from ckptreg.checkpoint.roles import Role, find_roles
 from ckptreg.checkpoint.unpacking import unpack
+from ckptreg.errors import some
 from ckptreg.layout import Layout
 from ckptreg.notes import Note
+from ckptreg.printing import Summarized
 from ckptreg.tensor import Source, Tensor, view_key
 
 
@@ -58,7 +60,7 @@ class Origin:
 
 
 @frozen(repr=False, eq=False)
-class Checkpoint:
+class Checkpoint(Summarized):
     """A training checkpoint, free of its format and layout. It holds no tensor data."""
 
     model: Mapping[str, Tensor] = Factory(dict)
@@ -165,6 +167,19 @@ class Checkpoint:
         source = f" from {self.origin.path!r} ({self.origin.format})" if self.origin else ""
         optimizer = "an optimizer" if self.optimizer else "no optimizer"
         return f"<Checkpoint{source}: {len(self.model)} model tensors, {optimizer}>"
+
+    def _summary_rows(self) -> Iterator[tuple[str, object]]:
+        yield from summary.model_rows(self.model, self.aliases)
+        rows = {
+            "tied": some(f"{name} = {first}" for name, first in self.aliases.items()),
+            "optimizer": self.optimizer and summary.optimizer_row(self.optimizer),
+            "extra": some(self.extra, 10),
+            "rank state": self.rank_state and f"{len(self.rank_state)} ranks",
+            "layout": self.layout and self.layout.axes and self.layout,
+            "side files": some(self.side_files),
+        }
+        yield from ((label, text) for label, text in rows.items() if text)
+        yield from ((note.kind, note.message) for note in self.notes if note.kind != "info")
 
 
 Transform = Callable[[Checkpoint], Checkpoint]

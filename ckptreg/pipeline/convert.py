@@ -5,19 +5,20 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from ckptreg.checkpoint import Transform
-from ckptreg.engine.execution import session
+from ckptreg.engine.execution import executor_of, session
 from ckptreg.engine.settings import Progress, Settings
 from ckptreg.errors import OptionError, some
 from ckptreg.pipeline.fit import fit
 from ckptreg.pipeline.planning import plan_output
 from ckptreg.pipeline.quantized import map_weights
-from ckptreg.pipeline.report import Report, report_of
+from ckptreg.pipeline.report import Report, log_report, logger, report_of
 from ckptreg.pipeline.request import LayoutLike, open_request
 from ckptreg.pipeline.running import execute
 from ckptreg.pipeline.transforming import transform
 from ckptreg.reading.opening import Readable
 from ckptreg.reading.rules import RulesLike
 from ckptreg.storage.location import PathLike
+from ckptreg.wording import as_function
 
 if TYPE_CHECKING:
     from ckptreg.engine.executors.base import Executor
@@ -38,6 +39,7 @@ class RunOptions(TypedDict, total=False):
     executor: "str | Executor | None"
 
 
+@as_function("convert")
 def convert(
     src: Readable,
     dst: PathLike,
@@ -64,9 +66,15 @@ def convert(
         request = open_request(
             src, dst, src_fmt, dst_fmt, layout, rules, src_options, dst_options, like
         )
+        logger.debug("Opened %r.", request.source)
         model, request = transform(transforms, request)
         model = map_weights(model, request)
+        logger.debug("Applied the transforms, and mapped the names.")
         fitted = fit(model, request, settings, dry_run)
         planned = plan_output(fitted, request)
+        logger.debug("Planned %d file(s) of %s.", len(planned.plan.files), request.writer.name)
         result = execute(planned, request, settings, dry_run)
-    return report_of(request, planned, result, time.perf_counter() - started)
+    report = report_of(request, planned, result, time.perf_counter() - started)
+    if executor_of(settings).leads:
+        log_report(report)
+    return report

@@ -1,20 +1,27 @@
 """The last stage of `convert`: the report of what it did."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
 
 from ckptreg.engine.run import Result
+from ckptreg.errors import some
 from ckptreg.notes import Note, warnings_in
 from ckptreg.pipeline.planning import Planned
 from ckptreg.pipeline.request import Request
 from ckptreg.plan import Estimate
+from ckptreg.printing import Summarized
+from ckptreg.sizes import format_size
 from ckptreg.storage.urls import public
+from ckptreg.wording import is_command, printable
+
+logger = logging.getLogger("ckptreg")
 
 
-@attrs.frozen(kw_only=True)
-class Report:
+@attrs.frozen(kw_only=True, repr=False)
+class Report(Summarized):
     src: str | None
     """None for a checkpoint that was made in memory."""
     src_fmt: str | None
@@ -51,6 +58,30 @@ class Report:
             "warnings": self.warnings,
             "nbytes": self.nbytes,
         }
+
+    def __repr__(self) -> str:
+        verb = "would write" if self.dry_run else "wrote"
+        counts = f"{self.tensors} tensors, {format_size(self.nbytes)}"
+        warnings = f"{len(self.warnings)} warning{'s' * (len(self.warnings) != 1)}"
+        return f"<Report: {verb} {self.dst!r} ({self.dst_fmt}), {counts}, {warnings}>"
+
+    def _summary_rows(self) -> Iterator[tuple[str, object]]:
+        yield "source", f"{self.src} ({self.src_fmt})" if self.src else "memory"
+        if self.layout:
+            yield "layout", ",".join(f"{axis}={size}" for axis, size in self.layout.items())
+        yield "files", some(self.files)
+        yield "time", f"{self.seconds:.2f} s"
+        yield from ((note.kind, note.message) for note in self.notes)
+
+
+def log_report(report: Report) -> None:
+    """Tell a caller who ignores the report of each loss. The command prints the report itself."""
+    if is_command():
+        return
+    for note in report.notes:
+        level = logging.INFO if note.kind == "info" else logging.WARNING
+        logger.log(level, "%s", printable(note.message))
+    logger.info("%r", report)
 
 
 def report_of(request: Request, planned: Planned, result: Result, seconds: float) -> Report:

@@ -1,6 +1,6 @@
 """Tests for formats: strategies, a bit-exact comparison and a suite to inherit.
 
-It needs the `testing` extra. docs/testing.md is the guide.
+docs/testing.md is the guide.
 """
 
 from ckptreg.testing import strategies

@@ -3,11 +3,10 @@
 import tracemalloc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 from unittest import mock
-
-import pytest
 
 from ckptreg.contract import Abilities
 from ckptreg.errors import CkptregError, PluginError, some
@@ -22,12 +21,30 @@ from ckptreg.testing.comparing import assert_same
 from ckptreg.testing.properties import (
     check_chain,
     check_no_silent_loss,
+    check_training_state,
     for_all,
+    quantized_cases,
     sharded_output,
+    staged_cases,
     unrestricted_cases,
 )
-from ckptreg.testing.round_trip import Output, RoundTrip, Subject, two_way_formats
+from ckptreg.testing.round_trip import Output, RoundTrip, Subject
 from ckptreg.testing.snapshot import Bits, Snapshot
+from ckptreg.testing.subjects import testable_formats
+
+if TYPE_CHECKING:  # `ckptreg selftest` runs these tests where there is no pytest
+    import pytest
+
+DAMAGES = ("missing", "empty", "halved")
+LLAMA_TESTS = (
+    "holds_a_real_model",
+    "detects_its_own_files",
+    "claims_no_other_files",
+    "writes_the_same_bytes_every_time",
+    "overwriting_leaves_no_old_files",
+    "refuses_a_damaged_file",
+)
+"""The tests that a format can pass though it takes only real models."""
 
 
 class FormatConformance:
@@ -45,14 +62,20 @@ class FormatConformance:
     partners: ClassVar[Sequence[str] | None] = None
     """The formats to convert to and from. By default, all others that are installed."""
 
-    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+    def pytest_generate_tests(self, metafunc: "pytest.Metafunc") -> None:
         if "partner" in metafunc.fixturenames:
             metafunc.parametrize("partner", self.partners or self._others())
+        if "damage" in metafunc.fixturenames:
+            metafunc.parametrize("damage", DAMAGES)
 
     @property
     def subject(self) -> Subject:
         can = self.abilities or Subject(self.format).can
         return Subject(self.format, can, self.write_options, self.read_options)
+
+    def test_keeps_the_training_state(self) -> None:
+        """The scheduler and each step count come back, or are reported as the abilities say."""
+        check_training_state(self.subject)
 
     def test_round_trip(self) -> None:
         """The format gives back the same bits, and loses exactly what its abilities leave out."""
@@ -78,12 +101,20 @@ class FormatConformance:
         """Given more than it declares, the format refuses, warns, or is exact."""
         for_all(unrestricted_cases(self.subject), check_no_silent_loss, 0.2, self.subject)
 
+    def test_keeps_stages_and_experts(self) -> None:
+        """With weights that lie only on some ranks, the format refuses or is exact."""
+        for_all(staged_cases(self.subject), check_no_silent_loss, 0.08, self.subject)
+
+    def test_keeps_quantized_weights(self) -> None:
+        """With codes and scales, the format refuses or is exact."""
+        for_all(quantized_cases(self.subject), check_no_silent_loss, 0.08, self.subject)
+
     def test_detects_its_own_files(self) -> None:
         _assert_detected(self.subject)
 
     def test_claims_no_other_files(self, tmp_path: Path) -> None:
         for other in self._others():
-            _assert_detected(Subject(other))
+            _assert_still_detected(other, *(offer.item for offer in registry().readers))
         reader = registry().reader(self.format).item
         (tmp_path / "empty").mkdir()
         (tmp_path / "notes.txt").write_text("This is no checkpoint.\n")
@@ -94,7 +125,7 @@ class FormatConformance:
     def test_is_lazy(self) -> None:
         """Neither opening a checkpoint nor planning one reads its tensors."""
         subject = self.subject
-        weights = {f"{n}.weight": Bits.noise(_dtype(subject), (1024, 1024), n) for n in range(4)}
+        weights = {f"{n}.weight": Bits.noise(subject.dtype, (1024, 1024), n) for n in range(4)}
         limit = sum(len(bits.data) for bits in weights.values()) // 8
         axes = sharded_output(subject).layout.axes
         output = Output(subject, Layout(axes, [Rule("*", {"tp": Split(0)})]))
@@ -125,7 +156,6 @@ class FormatConformance:
         left = sorted(map(str, reused.keys() - fresh.keys()))
         assert not left, f"Overwriting leaves {some(left)}. Plan.replaces must match them."
 
-    @pytest.mark.parametrize("damage", ["missing", "empty", "halved"])
     def test_refuses_a_damaged_file(self, damage: str) -> None:
         """With any one file damaged, the reader refuses with a reason, or did not need it."""
         output = sharded_output(self.subject)
@@ -148,16 +178,11 @@ class FormatConformance:
         assert refusals, f"{self.format} reads the checkpoint whichever file is {damage}."
 
     def _others(self) -> list[str]:
-        return [name for name in two_way_formats() if name != self.format]
-
-
-def _dtype(subject: Subject) -> str:
-    dtypes = subject.can.dtypes
-    return "float32" if dtypes is None or "float32" in dtypes else min(dtypes)
+        return [name for name in testable_formats() if name != self.format]
 
 
 def _llama(subject: Subject) -> AbstractContextManager[RoundTrip]:
-    model = models.llama(_dtype(subject))
+    model = models.llama(subject.dtype)
     return RoundTrip.of(model.snapshot, config=model.config)
 
 
@@ -168,6 +193,12 @@ def _assert_detected(subject: Subject) -> None:
     assert origin is not None
     own = registry().reader(subject.name).item.name
     assert origin.format == own, f"{own} is taken for {origin.format}, as {origin.reason}."
+
+
+@cache
+def _assert_still_detected(name: str, *readers: object) -> None:
+    """Every reader takes part in detection, so one pass serves the tests of them all."""
+    _assert_detected(Subject(name))
 
 
 def _contents(folder: Path) -> dict[Path, bytes]:

@@ -7,6 +7,7 @@ from attrs import frozen
 
 from ckptreg.testing.optimizers import master_for, step
 from ckptreg.testing.snapshot import Bits, Snapshot, Tree
+from ckptreg.testing.training import STATE
 
 _WIDTH, _INNER, _WORDS, _LAYERS = 16, 24, 32, 2
 
@@ -70,6 +71,6 @@ def with_adam(
         aliases=aliases,
         optim=optim,
         param_groups=[{"lr": 0.01, "betas": (0.9, 0.95), "eps": 1e-8, "params": list(shapes)}],
-        extra={"epoch": 2},
+        extra={key: STATE[key] for key in ("epoch", "step", "scheduler")},
     )
     return Model(snapshot, config)

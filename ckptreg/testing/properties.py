@@ -10,9 +10,10 @@ from hypothesis import HealthCheck, settings, strategies as st
 from ckptreg.checkpoint import Checkpoint
 from ckptreg.errors import CkptregError, PluginError
 from ckptreg.layout import Layout
-from ckptreg.testing import strategies
+from ckptreg.testing import models, strategies
 from ckptreg.testing.round_trip import Output, RoundTrip, Subject
-from ckptreg.testing.snapshot import Snapshot
+from ckptreg.testing.snapshot import Bits, Snapshot
+from ckptreg.testing.training import STATE
 
 
 @frozen
@@ -25,9 +26,14 @@ class Case:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """Print a short form for Hypothesis, which would take pages to spell out every field."""
+        printer.text(str(self))
+
+    def __str__(self) -> str:
         shards = {label: t.shards for label, t in self.source.tensors() if len(t.shards) > 1}
         stored = [f"{label} is in {[s.box for s in each]}" for label, each in shards.items()]
-        printer.text("\n".join(["", str(self.snapshot), *stored, *map(repr, self.route)]))
+        roles = {name: role.kind for name, role in self.source.roles.items()}
+        stored += [f"roles: {roles}"] * bool(roles)
+        return "\n".join(["", str(self.snapshot), *stored, *map(repr, self.route)])
 
 
 def for_all(
@@ -86,12 +92,52 @@ def _follow_route(case: Case) -> None:
             trip.convert(output)
 
 
+def check_llama(*subjects: Subject) -> None:
+    """Check a chain on a small Llama with Adam's state, for formats that need a real model."""
+    __tracebackhide__ = True
+    model = models.llama(subjects[0].dtype)
+    with RoundTrip.of(model.snapshot, config=model.config) as trip:
+        for subject in subjects:
+            trip.convert(sharded_output(subject))
+
+
+def check_training_state(subject: Subject) -> None:
+    """Check each entry that a job resumes from. Chance would leave some of them undrawn."""
+    __tracebackhide__ = True
+    trained = models.with_adam({"weight": (2,)}, {}, subject.dtype, {}).snapshot
+    bare = Snapshot(model={"weight": Bits.noise(subject.dtype, (2,), 0)})
+    sources = [evolve(bare, extra={key: value}) for key, value in STATE.items()]
+    if subject.dtype == "float32":
+        sources += [evolve(trained, extra={}), evolve(trained, extra=STATE)]
+    for source in sources:
+        case = Case(source, source.checkpoint(), [Output(subject, sidecar=False)])
+        try:
+            _follow_route(case)
+        except Exception as error:
+            error.add_note(f"case={case}")
+            raise
+
+
 @st.composite
 def unrestricted_cases(draw: st.DrawFn, subject: Subject) -> Case:
     """Draw checkpoints and splits with no regard for what the format demands."""
     snapshot = draw(strategies.snapshots())
     layout = draw(strategies.layouts(snapshot.checkpoint(), evolve(subject.can, even=False)))
     return Case(snapshot, snapshot.checkpoint(), [Output(subject, layout)])
+
+
+@st.composite
+def staged_cases(draw: st.DrawFn, subject: Subject) -> Case:
+    snapshot = draw(strategies.snapshots(subject.can))
+    layout = draw(strategies.staged_layouts(snapshot.checkpoint(), subject.can))
+    return Case(snapshot, snapshot.checkpoint(), [Output(subject, layout)])
+
+
+@st.composite
+def quantized_cases(draw: st.DrawFn, subject: Subject) -> Case:
+    snapshot = draw(strategies.quantized_snapshots(subject.can))
+    layout = draw(strategies.layouts(snapshot.checkpoint(), subject.can))
+    return Case(snapshot, draw(strategies.in_shards(snapshot)), [Output(subject, layout)])
 
 
 def check_no_silent_loss(case: Case) -> None:

@@ -42,6 +42,12 @@ class Subject:
     def suffixes(self) -> tuple[str, ...]:
         return registry().writer(self.name).item.suffixes
 
+    @property
+    def dtype(self) -> str:
+        """A dtype that the format holds: float32, if it can."""
+        dtypes = self.can.dtypes
+        return "float32" if dtypes is None or "float32" in dtypes else min(dtypes)
+
     def __repr__(self) -> str:
         return f"{self.name} {self.write_options or ''}".strip()
 
@@ -66,7 +72,7 @@ class Output:
     def __repr__(self) -> str:
         rules = {rule.match: rule_table(rule) for rule in self.layout.rules}
         form = " as a file" * self.as_file + " without ckptreg.json" * (not self.sidecar)
-        return f"<{self.subject} at {self.layout}{form} {rules or ''}>"
+        return f"<{self.subject} at {self.layout}{form} {rules or ''}".rstrip() + ">"
 
 
 @define
@@ -157,6 +163,7 @@ class RoundTrip:
             assert_same(found, expected, added=additions(can))
         else:
             assert_same(in_any_order(found), in_any_order(expected), added=additions(can))
+        _assert_same_buffers(self.checkpoint, source, output)
         # The next format must also carry whatever this one has added.
         self.expected = found
 
@@ -179,3 +186,18 @@ class RoundTrip:
         else:
             found = Snapshot(model=self.snapshot(self.open(output)).model)
             assert_same(found, Snapshot(model=kept.model), added=output.subject.can.adds)
+
+
+def _assert_same_buffers(found: Checkpoint, source: Checkpoint, output: Output) -> None:
+    """A format need not record roles. If it does, buffers and parameters stay what they were."""
+    for name in found.roles.keys() & source.roles.keys():
+        new, old = found.roles[name], source.roles[name]
+        # Rank files show a role only by a split, which a rule or the source's shards may ask for.
+        is_split = any(output.layout.rule_for(name).placements.values())
+        is_split |= len(source.model[name].shards) > 1
+        if new.guessed or old.guessed or is_split:
+            continue
+        if (new.kind == "buffer") != (old.kind == "buffer"):
+            raise AssertionError(
+                f"{output.subject} makes {name} {new.kind}, and it was {old.kind}."
+            )

@@ -14,15 +14,17 @@ from attrs import evolve
 from hypothesis import strategies as st
 
 from ckptreg.checkpoint import Checkpoint
+from ckptreg.checkpoint.roles import Role
 from ckptreg.contract import Abilities, Slots
-from ckptreg.layout import DATA_AXES, Layout, Rule, Split
+from ckptreg.layout import DATA_AXES, Layout, OnlyOn, Rule, Split
 from ckptreg.registry import registry
 from ckptreg.tensor import DTYPES, Box, Shard, Tensor
-from ckptreg.testing import values
+from ckptreg.testing import training, values
 from ckptreg.testing.optimizers import TRAINABLE, with_optimizer
+from ckptreg.testing.quantized import quantized_weights
 from ckptreg.testing.snapshot import Bits, Snapshot
 
-__all__ = ["checkpoints", "dtypes", "layouts", "tensors"]
+__all__ = ["checkpoints", "dtypes", "layouts", "quantized_checkpoints", "staged_layouts", "tensors"]
 
 Format = str | Abilities
 
@@ -41,8 +43,44 @@ def tensors(*formats: Format) -> st.SearchStrategy[Tensor]:
 
 
 def checkpoints(*formats: Format) -> st.SearchStrategy[Checkpoint]:
-    """Draw models with odd names and ties, with or without an optimizer and nested extra state."""
+    """Draw models with odd names and ties, with or without roles, optimizer and extra state."""
     return snapshots(*formats).flatmap(in_shards)
+
+
+def quantized_checkpoints(*formats: Format) -> st.SearchStrategy[Checkpoint]:
+    """Draw models with a quantized weight, which a trainer's format may refuse."""
+    return quantized_snapshots(*formats).flatmap(in_shards)
+
+
+@st.composite
+def quantized_snapshots(draw: st.DrawFn, *formats: Format) -> Snapshot:
+    kinds = _dtypes(formats)
+    plain = {"norm.weight": draw(values.bits(kinds[0], (8,)))}
+    return Snapshot(model=draw(quantized_weights(kinds)) | plain)
+
+
+@st.composite
+def staged_layouts(draw: st.DrawFn, checkpoint: Checkpoint, *formats: Format) -> Layout:
+    """Draw layouts that put each weight only on some ranks of `pp` or `ep`, as a pipeline does.
+
+    A format that has every tensor on every rank may refuse them.
+    """
+    abilities, inner = list(map(_abilities, formats)), draw(layouts(checkpoint, *formats))
+    free = [
+        axis
+        for axis in ("pp", "ep")
+        if axis not in inner.axes and all(can.axes is None or axis in can.axes for can in abilities)
+    ]
+    if not free or (checkpoint.optimizer and checkpoint.optimizer.is_positional):
+        return inner
+    axis, size = draw(st.sampled_from(free)), draw(st.integers(2, 3))
+    coordinates = st.lists(st.integers(-1, size - 1), min_size=1, max_size=2, unique=True)
+    blocks = st.integers(0, 2 * size - 1).map(lambda index: OnlyOn(index, of=2 * size))
+    places = coordinates.map(OnlyOn) | blocks
+    placed = {name: draw(places) for name in checkpoint.model if name not in checkpoint.aliases}
+    placed |= {alias: placed[name] for alias, name in checkpoint.aliases.items()}
+    rules = [Rule(glob.escape(name), {axis: place}) for name, place in placed.items()]
+    return Layout({axis: size, **inner.axes}, (*inner.rules, *rules))
 
 
 @st.composite
@@ -106,6 +144,8 @@ def snapshots(draw: st.DrawFn, *formats: Format) -> Snapshot:
     if draw(st.booleans()):
         nested = values.trees(values.scalars | values.any_bits(kinds))
         snapshot = evolve(snapshot, extra=draw(st.dictionaries(values.keys, nested, max_size=3)))
+    if draw(st.booleans()):
+        snapshot = evolve(snapshot, extra=snapshot.extra | draw(training.states()))
     return snapshot
 
 
@@ -121,9 +161,24 @@ def with_rank_state(draw: st.DrawFn, snapshot: Snapshot, world_size: int) -> Sna
 
 @st.composite
 def in_shards(draw: st.DrawFn, snapshot: Snapshot) -> Checkpoint:
-    if not draw(st.booleans()):
-        return snapshot.checkpoint()
-    return snapshot.checkpoint(lambda bits: draw(stored(bits)))
+    """Draw a checkpoint of these values, whose tensors may lie in shards and may have roles."""
+    store = (lambda bits: draw(stored(bits))) if draw(st.booleans()) else Bits.lazy
+    checkpoint = snapshot.checkpoint(store)
+    return evolve(checkpoint, roles=draw(_roles(checkpoint))) if draw(st.booleans()) else checkpoint
+
+
+@st.composite
+def _roles(draw: st.DrawFn, checkpoint: Checkpoint) -> dict[str, Role]:
+    """Draw a role for each weight. What an optimizer lists stays trained, and a scale a scale."""
+    optimizer, roles = checkpoint.optimizer, checkpoint.find_roles()
+    if optimizer and optimizer.is_positional:
+        return {}
+    for name, role in roles.items():
+        if not (optimizer and name in optimizer.keys):
+            is_float = checkpoint.model[name].dtype.name in TRAINABLE
+            kinds = ["buffer", "frozen", *(["trained"] * (not optimizer))][: 3 if is_float else 1]
+            roles[name] = evolve(role, kind=draw(st.sampled_from(kinds)), guessed=False)
+    return roles
 
 
 @st.composite

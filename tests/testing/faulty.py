@@ -27,7 +27,7 @@ class RowsReader(kit.Reader):
             ]
             tree = kit.load_pickle(ranks[0]["tree"], INDEX, lambda key: tensors[int(key)])
         return kit.Checkpoint(
-            tree["model"], tree["optim"] and kit.Optimizer.from_tree(tree["optim"])
+            tree["model"], tree["optim"] and kit.Optimizer.from_tree(tree["optim"]), tree["extra"]
         )
 
     def load(self, file):
@@ -49,7 +49,8 @@ class RowsWriter(kit.Writer):
             return str(len(tensors) - 1)
 
         optimizer = checkpoint.optimizer and checkpoint.optimizer.to_tree()
-        tree = kit.dump_pickle({"model": dict(checkpoint.model), "optim": optimizer}, numbered)
+        parts = {"model": dict(checkpoint.model), "optim": optimizer}
+        tree = kit.dump_pickle({**parts, "extra": self.extra(checkpoint)}, numbered)
         files = []
         for rank in range(count):
             slices = [kit.rank_slice(tensor.flatten(), count, rank) for tensor in tensors]
@@ -61,6 +62,9 @@ class RowsWriter(kit.Writer):
 
     def index(self, facts):
         return facts
+
+    def extra(self, checkpoint):
+        return {}
 
 
 class SwapsShards(RowsReader):
@@ -91,6 +95,35 @@ class ChangesADtype(RowsReader):
 
 class ClaimsExtraState(RowsWriter):
     abilities = evolve(RowsWriter.abilities, extra=True)
+
+
+class LosesAnEntry(ClaimsExtraState):
+    def __init__(self, key):
+        self.key = key
+
+    def extra(self, checkpoint):
+        return {key: value for key, value in checkpoint.extra.items() if key != self.key}
+
+
+class DropsScales(RowsWriter):
+    def fit(self, checkpoint, target):
+        return evolve(
+            checkpoint, model={k: v for k, v in checkpoint.model.items() if "_scale" not in k}
+        )
+
+
+class WritesOneStage(RowsWriter):
+    abilities = evolve(RowsWriter.abilities, axes=frozenset({"dp", "pp"}))
+
+    def fit(self, checkpoint, target):
+        held = {k: v for k, v in checkpoint.model.items() if target.layout.holds(k, 0)}
+        return evolve(checkpoint, model=held)
+
+
+class MakesAllTrained(RowsReader):
+    def read(self, location, options):
+        checkpoint = super().read(location, options)
+        return evolve(checkpoint, roles=dict.fromkeys(checkpoint.model, kit.Role("trained")))
 
 
 class ClaimsEverything(RowsReader):

@@ -3,7 +3,7 @@
 from ckptreg.testing import FormatConformance
 from ckptreg.testing.round_trip import two_way_formats
 
-# test_pairs.py has the whole matrix, so one partner is enough here.
+# test_pairs.py has the other partners.
 for name in two_way_formats():
     title = "Test" + name.title().replace("-", "")
     globals()[title] = type(title, (FormatConformance,), {"format": name, "partners": ["dcp"]})

@@ -1,6 +1,7 @@
 """The conformance suite passes a sound plugin, and catches each fault that is put into it."""
 
 import inspect
+from functools import partial
 
 import pytest
 from hypothesis import Phase, settings
@@ -45,6 +46,16 @@ def unshrunk():
         (faulty.DropsASlot, "round_trip", "/step is missing"),
         (faulty.ChangesADtype, "round_trip", "is float32 .*, not bfloat16"),
         (faulty.ClaimsExtraState, "loses_nothing_silently", "extra/.* is missing"),
+        (
+            partial(faulty.LosesAnEntry, "lr_scheduler"),
+            "keeps_the_training_state",
+            "lr_scheduler is m",
+        ),
+        (partial(faulty.LosesAnEntry, "step"), "keeps_the_training_state", "extra/step is missing"),
+        (faulty.DropsASlot, "keeps_the_training_state", "optim/weight/step is missing"),
+        (faulty.DropsScales, "keeps_quantized_weights", r"_scale\w* is missing"),
+        (faulty.WritesOneStage, "keeps_stages_and_experts", "model/.* is missing"),
+        (faulty.MakesAllTrained, "round_trip", "trained, and it was buffer"),
         (faulty.ClaimsEverything, "claims_no_other_files", "rows claims|could be"),
         (faulty.ClaimsNothing, "detects_its_own_files", "not itself a checkpoint"),
         (faulty.ReadsEagerly, "is_lazy", r"Opening read \d+ bytes"),

@@ -1,6 +1,7 @@
-"""Every ordered pair of installed formats, on real architectures. A refusal is a failure."""
+"""Pairs of installed formats, on real architectures. A refusal is a failure."""
 
-from itertools import product
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 from attrs import evolve
@@ -8,7 +9,8 @@ from attrs import evolve
 from ckptreg import Layout
 from ckptreg.testing import models
 from ckptreg.testing.properties import sharded_output
-from ckptreg.testing.round_trip import Output, RoundTrip, Subject, two_way_formats
+from ckptreg.testing.round_trip import Output, RoundTrip, Subject
+from tests.testing.pairs import format_pairs
 
 WIDTH, INNER, WORDS, LAYERS = 16, 24, 32, 2
 
@@ -50,20 +52,30 @@ def opt(dtype):
 MODELS = {"llama": (models.llama("bfloat16"), False), "opt": (opt("float32"), True)}
 
 
-@pytest.fixture(scope="module", params=[*product(MODELS, two_way_formats())], ids="-".join)
-def written(request):
-    """A model in the first format, which all the pairs that start there share."""
-    family, first = request.param
-    model, sidecar = MODELS[family]
-    output = evolve(sharded_output(Subject(first)), sidecar=sidecar)
-    with RoundTrip.of(model.snapshot, config=model.config) as trip:
+# Each has naming conventions or splits of its own, and the last two hold the optimizer.
+HUBS = ("hf", "megatron", "dtensor")
+
+
+@pytest.fixture(scope="module")
+def written():
+    """Give a model in a format, which all the pairs that start there share."""
+
+    @cache
+    def write(family, first):
+        model, sidecar = MODELS[family]
+        output = evolve(sharded_output(Subject(first)), sidecar=sidecar)
+        trip = stack.enter_context(RoundTrip.of(model.snapshot, config=model.config))
         trip.convert(output)
-        yield model, output, trip
+        return model, output, trip
+
+    with ExitStack() as stack:
+        yield write
 
 
-@pytest.mark.parametrize("second", two_way_formats())
-def test_a_model_and_its_optimizer_arrive(written, second):
-    (model, first, source), target = written, Subject(second)
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize(("start", "second"), format_pairs(HUBS))
+def test_a_model_and_its_optimizer_arrive(written, start, second, family):
+    (model, first, source), target = written(family, start), Subject(second)
     axes = target.can.axes
     layout = Layout({"dp": 3} if axes is None or "dp" in axes else dict.fromkeys(axes, 2))
     with RoundTrip.of(source.expected, source.checkpoint, model.config) as trip:
