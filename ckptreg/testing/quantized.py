@@ -4,12 +4,13 @@ from collections.abc import Collection
 
 from hypothesis import strategies as st
 
+from ckptreg.tensor import Shape
 from ckptreg.testing import values
 from ckptreg.testing.snapshot import Bits
 
 _FP8 = "float8_e4m3fn"
 # For each scheme, the name, dtype and shape of the codes, and then of their scales.
-_SCHEMES = [
+_SCHEMES: list[list[tuple[str, str, Shape]]] = [
     [("proj.weight", _FP8, (4, 8)), ("proj.weight_scale", "float32", ())],
     [("proj.weight", _FP8, (4, 8)), ("proj.weight_scale", "float32", (4, 1))],
     [("proj.weight", _FP8, (256, 128)), ("proj.weight_scale_inv", "float32", (2, 1))],

@@ -7,7 +7,7 @@ That includes what a format drops with a warning. All shrink to a small vector o
 import glob
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from attrs import evolve
@@ -30,6 +30,7 @@ Format = str | Abilities
 
 _ANY_AXES = ("dp", "tp", "replicate", "ep")
 _MOST_RANKS = 8
+_KINDS: Sequence[Literal["buffer", "frozen", "trained"]] = ("buffer", "frozen", "trained")
 
 
 def dtypes(*formats: Format) -> st.SearchStrategy[str]:
@@ -176,7 +177,7 @@ def _roles(draw: st.DrawFn, checkpoint: Checkpoint) -> dict[str, Role]:
     for name, role in roles.items():
         if not (optimizer and name in optimizer.keys):
             is_float = checkpoint.model[name].dtype.name in TRAINABLE
-            kinds = ["buffer", "frozen", *(["trained"] * (not optimizer))][: 3 if is_float else 1]
+            kinds = _KINDS[: 1 if not is_float else 2 if optimizer else 3]
             roles[name] = evolve(role, kind=draw(st.sampled_from(kinds)), guessed=False)
     return roles
 
