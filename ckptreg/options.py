@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 import attrs
 
-from ckptreg.errors import OptionError, nearest
+from ckptreg.errors import CkptregError, OptionError, nearest
 from ckptreg.notes import Note
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ def make_options(kind: type[T], given: Mapping[str, Any], owner: str) -> T:
             values[name] = parse(value) if parse else _convert(value, hints[name], label)
     try:
         return kind(**values)
-    except OptionError:
+    except CkptregError:
         raise
     except (TypeError, ValueError) as error:
         raise OptionError(f"The options of the {owner} are wrong: {error}.") from error

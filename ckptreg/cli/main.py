@@ -13,6 +13,7 @@ from types import ModuleType
 from ckptreg.cli import terminal
 from ckptreg.cli.parser import Parser
 from ckptreg.errors import CkptregError, OptionError, StorageError, kind_of, nearest
+from ckptreg.wording import as_command
 
 _REFUSED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
@@ -25,9 +26,11 @@ COMMANDS = {
     "digest": "Hash a checkpoint's tensors, to the same result in any format and layout.",
     "formats": "List the formats, or one format's options and abilities.",
     "families": "List the model families and their naming conventions, or one family's names.",
+    "selftest": "Run the round-trip suite on the installed formats. Exits with 1 if it fails.",
 }
 
 
+@as_command()
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:

@@ -10,15 +10,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
 from ckptreg.errors import StorageError
+from ckptreg.wording import printable as printable
 
 if TYPE_CHECKING:
     from ckptreg.engine.settings import Progress
     from ckptreg.notes import Note
-
-
-def printable(text: object) -> str:
-    """Escape control characters, so that a name cannot act on a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def counted(count: int, noun: str) -> str:

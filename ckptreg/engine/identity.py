@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from ckptreg.errors import DamagedError
+from ckptreg.errors import CkptregError, DamagedError
 from ckptreg.plan import Checksum, Plan, PlannedFile
 from ckptreg.storage.local import LocalFile
 from ckptreg.storage.store import StoredFile
@@ -76,6 +76,8 @@ class PlanDigest:
             self._origins.update(b"".join(sorted(map(describe, self._sources))))
             for tensor in tensors:
                 self._origins.update(describe(tensor))
+        except CkptregError:
+            raise
         except (_Opaque, ValueError):  # marshal refuses a value that is not plain
             self._origins = None
 

@@ -20,6 +20,7 @@ from ckptreg.storage.staging.output import Output, Receipts
 from ckptreg.tensor import Source
 from ckptreg.tensor.checked_reads import checked_together
 from ckptreg.tensor.overflow import Overflows, add_overflows, overflow_notes
+from ckptreg.wording import for_caller
 
 _SAVED = ("notes", "replaced", "sizes", "all_overflows")
 """What the record keeps for the report of a resumed run."""
@@ -81,7 +82,7 @@ class Run:
         except BaseException as error:
             interrupted = isinstance(error, StorageError) or not isinstance(error, Exception)
             if keep := interrupted and self._resumable:
-                error.add_note(RESUMABLE)
+                error.add_note(for_caller(RESUMABLE))
             self._release(keep)
             raise
         self._release(keep=False)

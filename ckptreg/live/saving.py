@@ -34,6 +34,7 @@ from ckptreg.tensor.local_shards import (
     is_dtensor,
     is_sharded_tensor,
 )
+from ckptreg.wording import as_function
 
 
 def checkpoint_for_write(state: Mapping[Any, Any], group: Any) -> Checkpoint:
@@ -106,6 +107,7 @@ def write_together(
     exchange = Exchange(group, settings.block_bytes * settings.workers // 2)
     ranks = _Owners(exchange.rank, exchange.size, exchange.all_gather)
 
+    @as_function("write")  # it runs in a thread of its own
     def work() -> Report:
         with ranks.session():
             ranks.require_same("the destination", dst)

@@ -12,8 +12,10 @@ from ckptreg.reading.rules import RulesLike
 from ckptreg.storage.location import PathLike
 from ckptreg.tensor import innermost
 from ckptreg.tensor.leaves import RankShards
+from ckptreg.wording import as_function
 
 
+@as_function("write")
 def write(
     checkpoint: Readable | Mapping[Any, Any],
     dst: PathLike,

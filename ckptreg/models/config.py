@@ -85,8 +85,9 @@ def side_json(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
         return {}
     if file.size > limits.TEXT_BYTES:
         raise DamagedError(f"{file.name} is too large for a config: {file.size} bytes.")
+    data = file.read()
     try:
-        saved = json.loads(file.read())
+        saved = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise DamagedError(f"{file.name} is not valid JSON: {error}.") from error
     if not isinstance(saved, dict):

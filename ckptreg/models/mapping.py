@@ -11,7 +11,7 @@ from attrs import evolve
 from ckptreg.checkpoint import Checkpoint, Comparison, trees
 from ckptreg.checkpoint.parameter_state import ParameterState, changed, put_together, take_apart
 from ckptreg.checkpoint.renaming import rename_parameters
-from ckptreg.errors import OptionError, UnsupportedError, some
+from ckptreg.errors import CkptregError, OptionError, UnsupportedError, some
 from ckptreg.models.architecture import HF, Architecture
 from ckptreg.models.config import Config
 from ckptreg.models.offsets import rounding_check, shifted
@@ -222,7 +222,7 @@ def _shape_errors(names: Sequence[str]) -> Iterator[None]:
     """Report an operation's failure as a conflict between the settings and these weights."""
     try:
         yield
-    except OptionError:
+    except CkptregError:
         raise
     except (ValueError, IndexError) as error:
         raise OptionError(

@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import frozen
 
-from ckptreg.errors import OptionError
+from ckptreg.errors import CkptregError, OptionError
 from ckptreg.options import option
 from ckptreg.storage.location import Location
 
@@ -21,6 +21,8 @@ def _settings(given: Any) -> Mapping[str, Any]:
             given = json.loads(given)
         elif isinstance(given, str | os.PathLike):
             given = Location.of(given).read_json()
+    except CkptregError:
+        raise
     except (ValueError, RecursionError) as error:
         raise OptionError(f"Option config is not valid JSON: {error}.") from error
     if not isinstance(given, Mapping):

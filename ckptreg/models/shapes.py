@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
-from ckptreg.errors import OptionError
+from ckptreg.errors import CkptregError, OptionError
 from ckptreg.models.architecture import HF, Architecture
 from ckptreg.models.config import HEAD, Config, Count, settings_in
 from ckptreg.models.tables import Row, Weight, placeholders
@@ -50,6 +50,8 @@ def _part_shapes(row: Row, shape: Shape, config: Config, name: str) -> list[tupl
             parts = operation.to_hf(parts, config)
     except OptionError:
         return []
+    except CkptregError:
+        raise
     except (ValueError, IndexError) as error:
         raise OptionError(f"The model's settings do not fit {name}: {error}.") from error
     return [(weight, part.shape) for weight, part in zip(row.weights, parts, strict=True)]

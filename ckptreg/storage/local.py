@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from attrs import field, frozen
 
-from ckptreg.errors import DamagedError, NotFoundError, StorageError, UnsupportedError
+from ckptreg.errors import CkptregError, DamagedError, NotFoundError, StorageError, UnsupportedError
 from ckptreg.storage.descriptors import borrow, give_back
 from ckptreg.storage.store import Store, StoredFile
 from ckptreg.tensor import Source
@@ -27,7 +27,7 @@ def explained(action: str, path: object) -> Iterator[None]:
     """Turn the operating system's errors into ours."""
     try:
         yield
-    except (StorageError, NotFoundError):
+    except CkptregError:
         raise
     except OSError as error:
         raise explain(error, action, path) from error

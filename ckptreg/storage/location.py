@@ -112,8 +112,9 @@ class Location:
             raise DamagedError(f"{self} is not text: {error}.") from error
 
     def read_json(self) -> Any:
+        text = self.read_text()
         try:
-            return json.loads(self.read_text())
+            return json.loads(text)
         except (ValueError, RecursionError) as error:
             refuse_placeholder(self.open())
             raise DamagedError(f"{self} is not valid JSON, or is cut short: {error}.") from error

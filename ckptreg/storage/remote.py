@@ -16,7 +16,8 @@ from typing import Any, Generic, Literal, TypeVar
 
 from attrs import field, frozen
 
-from ckptreg.errors import DamagedError, NotFoundError, StorageError, UnsupportedError
+from ckptreg.errors import DamagedError, NotFoundError, StorageError
+from ckptreg.extras import needs_extra
 from ckptreg.storage.client import FOLDER, WEAK, Client, DeniedError, Entry
 from ckptreg.storage.store import Store, StoredFile, split_parent
 from ckptreg.storage.urls import S3_SCHEMES, Url
@@ -80,20 +81,12 @@ class RemoteStore(Store):
         url.remember()
         # These imports put off botocore, huggingface_hub and fsspec.
         if len(url.links) == 1 and url.main.scheme in S3_SCHEMES:
-            try:
+            with needs_extra(url.main.public, "s3"):
                 from ckptreg.storage.s3 import S3Client
-            except ImportError as error:
-                raise UnsupportedError(
-                    f"{url.main.public} needs the s3 extra: pip install 'ckptreg[s3]'."
-                ) from error
             return RemoteStore(S3Client(url))
         if url.main.scheme == "hf":
-            try:
+            with needs_extra(url.main.public, "huggingface_hub"):
                 from ckptreg.storage.hub import HubClient
-            except ImportError as error:
-                raise UnsupportedError(
-                    f"{url.main.public} needs the Hub's client: pip install huggingface_hub."
-                ) from error
             return RemoteStore(HubClient(url))
         from ckptreg.storage.filesystems import FsspecClient, WebClient
 

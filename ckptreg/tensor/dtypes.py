@@ -1,6 +1,8 @@
 """Element types, under torch's names, without importing torch."""
 
+import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Literal
 
 from attrs import frozen
@@ -12,7 +14,7 @@ Kind = Literal["float", "complex", "int", "uint", "bool", "opaque"]
 
 @frozen(repr=False, eq=False)
 class DType:
-    """An element type. There is one object for each, so dtypes compare quickly, by identity."""
+    """An element type. There is one object for each, which also equals torch's of that name."""
 
     name: str
     itemsize: int
@@ -21,8 +23,25 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(other) is not DType and other is _torch_dtype(self))
+
+    def __hash__(self) -> int:
+        return _hash_of(self.name)
+
     def __reduce__(self) -> tuple[Callable[[object], "DType"], tuple[str]]:
         return as_dtype, (self.name,)
+
+
+def _torch_dtype(dtype: DType) -> object:
+    """torch's dtype, or else ours. Nobody can hold one of torch's before torch is imported."""
+    return getattr(sys.modules.get("torch"), dtype.name, dtype)
+
+
+@cache
+def _hash_of(name: str) -> int:
+    """Hash as torch's dtype does, if torch is there. The first answer stays, for dicts' sake."""
+    return hash(getattr(sys.modules.get("torch"), name, name))
 
 
 _ITEMSIZES: dict[Kind, dict[str, int]] = {

@@ -48,6 +48,7 @@ from ckptreg.errors import (
     UnsupportedError,
     some,
 )
+from ckptreg.extras import needs_extra
 from ckptreg.hookspecs import hookimpl
 from ckptreg.layout import Cut, Layout, OnlyOn, Rule, Split
 from ckptreg.models import blocks
@@ -208,6 +209,7 @@ __all__ = [
     "map_parameters",
     "master_of",
     "match_globs",
+    "needs_extra",
     "only_one",
     "option",
     "parse_size",

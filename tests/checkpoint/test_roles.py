@@ -60,7 +60,7 @@ def test_either_name_of_a_tie_stands_for_its_weight():
 @pytest.mark.parametrize("option", ["buffers", "frozen"])
 def test_a_glob_that_matches_only_trained_parameters_is_refused(option):
     checkpoint = Checkpoint(MODEL, optimizer_of("a.weight"))
-    with pytest.raises(OptionError, match=f"-w {option} 'a.*' matches only tensors that are tr"):
+    with pytest.raises(OptionError, match=f"{option} 'a.*' matches only tensors that are tr"):
         checkpoint.find_roles(**{option: ["a.*"]})
 
 

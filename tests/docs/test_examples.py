@@ -35,7 +35,8 @@ def test_the_examples_are_found():
     """A change in how pages are written must not leave these tests with nothing to do."""
     lines = [line for page in PAGES for line in page.text.splitlines()]
     looks_like = re.compile(
-        r"\s*(\$ )?(.* -m )?ckptreg (convert|average|inspect|check|diff|digest|formats|families)\b"
+        r"\s*(\$ )?(.* -m )?ckptreg "
+        r"(convert|average|inspect|check|diff|digest|formats|families|selftest)\b"
     )
     assert len(COMMANDS) == sum(bool(looks_like.match(line)) and "`" not in line for line in lines)
     assert sum(len(page.blocks("python")) for page in PAGES) == lines.count("```python")
@@ -62,7 +63,7 @@ def npz_plugin(monkeypatch):
 @pytest.mark.parametrize("command", RUNNABLE, ids=str)
 def test_a_command_runs(command, cli, tmp_path, monkeypatch):
     verb, *arguments = command.arguments
-    count = {"formats": 0, "families": 0, "diff": 2}.get(verb, 1)
+    count = {"formats": 0, "families": 0, "selftest": 0, "diff": 2}.get(verb, 1)
     output = arguments[1] if verb == "convert" else None
     inputs = {*arguments[:count]}
     for flag, value in zip(command.arguments, arguments, strict=False):

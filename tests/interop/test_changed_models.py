@@ -119,7 +119,7 @@ def test_an_upcycled_job_takes_the_dense_jobs_next_step(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["gemma2", "qwen2", "qwen3_5_text", "mixtral", "phi"])
 def test_a_family_without_a_counterpart_is_refused_by_name(kind, tmp_path):
-    with pytest.raises(UnsupportedError, match=rf"--upcycle .*\b{kind}\b"):
+    with pytest.raises(UnsupportedError, match=rf"transforms.upcycle .*\b{kind}\b"):
         ckptreg.convert(
             saved(build(kind), tmp_path / "old"), tmp_path / "new", transforms=[t.upcycle(2)]
         )
@@ -143,5 +143,5 @@ def test_a_partly_quantized_model_is_restacked_and_needs_a_cast_for_experts(tmp_
     plain = {name for name in config["quantization_config"]["ignore"] if "up_proj" in name}
     assert plain == {f"model.layers.{layer}.mlp.up_proj" for layer in (1, 2)}
     assert logits(tmp_path / "new").isfinite().all()
-    with pytest.raises(UnsupportedError, match=r"--upcycle needs plain weights.*--dtype bf16"):
+    with pytest.raises(UnsupportedError, match=r'upcycle needs plain weights.*cast\("bf16"'):
         ckptreg.convert(source, tmp_path / "sparse", transforms=[t.layers("0,1"), t.upcycle(2)])

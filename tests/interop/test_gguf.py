@@ -160,7 +160,7 @@ def test_the_file_converts_to_itself_and_back_to_the_same_model(name, saved, tmp
     assert ckptreg.diff(first, second).equal
 
     if name == "llama3":
-        with pytest.raises(kit.OptionError, match=r"rope_freqs.weight scales .* -w assets"):
+        with pytest.raises(kit.OptionError, match=r"rope_freqs.weight scales .*assets"):
             ckptreg.write(first, tmp_path / "back", "hf")
     ckptreg.write(first, tmp_path / "back", "hf", assets=folder if name == "llama3" else None)
     load = transformers.AutoModelForCausalLM.from_pretrained

@@ -48,8 +48,8 @@ def test_another_trainers_names_are_refused_and_kept_on_request(tmp_path):
         ("llama", lambda w: w | {"model.layers.0.gate.weight": torch.ones(2)}, "something else"),
         ("olmo", renamed("lm_head", "output"), "at random"),
         ("olmo", lambda w: w | {"lm_head.weight": torch.ones(25, 32)}, r"\(25, 32\) and not"),
-        ("olmo", lambda w: {f"a.b.{k}": v for k, v in w.items()}, r"--rename a\.b="),
-        ("olmo2", lambda w: {f"a.b.{k}": v for k, v in w.items()}, r"--rename a\.b="),
+        ("olmo", lambda w: {f"a.b.{k}": v for k, v in w.items()}, r'rename\(\{"a\.b": ""'),
+        ("olmo2", lambda w: {f"a.b.{k}": v for k, v in w.items()}, r'rename\(\{"a\.b": ""'),
     ],
 )
 def test_weights_that_would_give_another_model_are_refused(kind, change, message, tmp_path):
@@ -98,7 +98,7 @@ def test_a_model_with_further_weights_is_never_published_as_a_llama(tmp_path):
         ckptreg.write(weights, tmp_path / "out", "hf", config=settings, names="keep")
     with pytest.raises(UnsupportedError, match="wrong outputs") as refusal:
         ckptreg.write(weights, tmp_path / "out", "megatron", config=settings)
-    assert "--exclude" not in str(refusal.value)
+    assert "exclude" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,7 @@ def test_an_order_of_rows_that_the_names_do_not_show_is_asked_for(tmp_path, monk
 
 def test_without_the_extra_each_message_says_how_to_get_it(saved, tmp_path, monkeypatch):
     monkeypatch.setattr(asking, "find_spec", lambda name: None)
-    out, advice = tmp_path / "out", r"pip install 'ckptreg\[transformers\]'"
+    out, advice = tmp_path / "out", r"pip install 'accelerate>=1\.1' 'transformers>=5'"
     tiny("bloom").save_pretrained(tmp_path / "bloom")
     with pytest.raises(OptionError, match=advice):
         ckptreg.write(saved / "disk", out, "dcp", names="hf-stacked")
@@ -173,4 +173,4 @@ def test_without_the_extra_each_message_says_how_to_get_it(saved, tmp_path, monk
     with pytest.raises(OptionError, match=advice):
         ckptreg.write(tmp_path / "bloom", out, "dcp", layout="tp=2")
     report = ckptreg.write(saved / "run", out, "hf", assets=saved / "disk")
-    assert "ckptreg[transformers]" in said(report)
+    assert "pip install 'accelerate>=1.1' 'transformers>=5'" in said(report)

@@ -89,7 +89,7 @@ def test_a_trainer_is_given_only_plain_weights(tmp_path):
     with pytest.raises(UnsupportedError, match="reads no scales"):
         ckptreg.convert(source, tmp_path / "out", dst_fmt="megatron")
     options = {"dst_fmt": "dcp", "dst_options": {"names": "torchtitan-fused"}, "strict": True}
-    with pytest.raises(UnsupportedError, match=r"--strict: .* reads no scales"):
+    with pytest.raises(UnsupportedError, match=r"strict=True: .* reads no scales"):
         ckptreg.convert(source, tmp_path / "out", **options)
     ckptreg.convert(source, tmp_path / "out", dst_fmt="megatron", transforms=[t.cast("bf16")])
     assert {v.dtype.name for v in ckptreg.read(tmp_path / "out").model.values()} == {"bfloat16"}

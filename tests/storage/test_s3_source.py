@@ -161,7 +161,7 @@ def test_absent_credentials_are_named(bucket, monkeypatch, cli):
 def test_a_missing_extra_is_named(monkeypatch, cli):
     monkeypatch.delitem(sys.modules, "ckptreg.storage.s3", raising=False)
     monkeypatch.setitem(sys.modules, "botocore.session", None)
-    assert "pip install 'ckptreg[s3]'" in cli("inspect", "s3://bucket/run").err
+    assert "pip install 's3fs>=" in cli("inspect", "s3://bucket/run").err
 
 
 def test_an_object_that_is_replaced_is_noticed(bucket, tmp_path):

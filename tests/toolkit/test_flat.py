@@ -84,7 +84,7 @@ def test_a_named_format_asks_for_a_schema_even_after_a_cast(tmp_path):
     checkpoint = nameless(arange(12))
     cast = evolve(checkpoint, model={"flat": checkpoint.model["flat"].cast("bf16")})
     for source in checkpoint, cast:
-        with pytest.raises(kit.OptionError, match="-r schema=FILE"):
+        with pytest.raises(kit.OptionError, match=r"schema.+FILE"):
             ckptreg.write(source, tmp_path / "out", "safetensors")
 
 

@@ -277,7 +277,7 @@ def projections(order, named=False, groups=1):
 @pytest.mark.parametrize("named", [False, True])
 def test_positions_are_not_paired_across_models_in_another_order(named, groups, tmp_path):
     template = of(projections("qkv", named, groups))
-    with pytest.raises(ckptreg.CkptregError, match=r"k\.weight before q\.weight.*-r param_names"):
+    with pytest.raises(ckptreg.CkptregError, match=r"k\.weight before q\.weight.*param_names"):
         ckptreg.write(
             of(projections("kvq", groups=groups)), tmp_path / "out", "fsdp-full", like=template
         )

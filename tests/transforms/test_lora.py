@@ -114,14 +114,16 @@ def test_a_quantized_base_under_a_trainers_names_merges_alike(tmp_path):
 
 @pytest.mark.parametrize(
     ("scheme", "message"),
-    [({"quant_method": "gptq"}, "cannot decode this form of gptq"), (None, "-w assets=DIR")],
+    [({"quant_method": "gptq"}, "cannot decode this form of gptq"), (None, "assets.+DIR")],
 )
 def test_a_base_that_cannot_be_dequantized_is_refused(scheme, message, tmp_path):
     codes = {f"{Q}.weight": torch.ones(90, 130).char(), f"{Q}.weight_scale": torch.ones(90, 1)}
     make(tmp_path, base=codes)
     config = {"model_type": "novel", "quantization_config": scheme}
     (tmp_path / "base/config.json").write_text(json.dumps(config))
-    with pytest.raises(CkptregError, match=f"--merge-lora must dequantize {Q}.weight.*{message}"):
+    with pytest.raises(
+        CkptregError, match=rf"merge_lora\(\) must dequantize {Q}.weight.*{message}"
+    ):
         merge(tmp_path)
 
 

@@ -449,7 +449,7 @@ def test_no_flag_is_suggested_that_would_not_fit(run, tmp_path):
     ckptreg.write(state(vocabulary=40, inner=12), tmp_path / "template", "dcp")
     with pytest.raises(OptionError, match="does not fit") as refusal:
         ckptreg.convert(run, tmp_path / "out", like=tmp_path / "template")
-    assert "--vocab-size" not in str(refusal.value)
+    assert "transforms.vocab_size" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from ckptreg.errors import OptionError, UnsupportedError, nearest
+from ckptreg.errors import OptionError, nearest
+from ckptreg.extras import needs_extra
 
 if TYPE_CHECKING:
     from ckptreg.engine.executors.base import Executor
@@ -19,12 +20,8 @@ def as_executor(given: "str | Executor | None") -> "Executor | None":
 
         return join()
     if given == "ray":
-        try:
+        with needs_extra("Ray", "ray"):
             from ckptreg.engine.executors.ray import Ray
-        except ImportError as error:
-            raise UnsupportedError(
-                "Ray needs the ray extra: pip install 'ckptreg[ray]'."
-            ) from error
         return Ray()
     if given != "threads":
         raise OptionError(f"There is no executor {given!r}. {nearest(given, NAMES)}")

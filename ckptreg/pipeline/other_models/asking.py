@@ -17,6 +17,7 @@ from attrs import frozen
 
 from ckptreg.checkpoint import Checkpoint
 from ckptreg.errors import OptionError, UnsupportedError
+from ckptreg.extras import install_line
 from ckptreg.pipeline.other_models.recipes import Recipes
 from ckptreg.tensor import Shape
 
@@ -37,10 +38,7 @@ _PROGRAM = (
     f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); "
     f"from {__package__}.child.answers import main; main()"
 )
-_LACKS_EXTRA = (
-    "that needs the packages transformers and accelerate, "
-    "which pip install 'ckptreg[transformers]' adds"
-)
+_LACKS_EXTRA = "that needs the packages transformers and accelerate, which `{}` adds"
 _LACKS_TYPE = (
     "the installed transformers has no model of type {}, and a model's own code is never run"
 )
@@ -108,7 +106,7 @@ def describe(
 
 def _answer(config: Mapping[str, Any], **question: Any) -> dict[str, Any] | str:
     if not (find_spec("transformers") and find_spec("accelerate")):
-        return _LACKS_EXTRA
+        return _LACKS_EXTRA.format(install_line("transformers"))
     if (kind := config["model_type"]) not in _unknown_types:
         text = _ask(json.dumps({"config": config, **question}, default=str))
         answer: dict[str, Any] | str | None = json.loads(text)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from ckptreg.checkpoint import Checkpoint
-from ckptreg.errors import DamagedError, UnsupportedError
+from ckptreg.errors import CkptregError, DamagedError, UnsupportedError
 from ckptreg.quantization.config import KEY, method_of, settings_of
 from ckptreg.quantization.schemes import bitsandbytes, compressed_tensors, fp8, mxfp4
 from ckptreg.quantization.weight import QuantizedWeight
@@ -25,6 +25,8 @@ def find_weights(checkpoint: Checkpoint) -> dict[str, QuantizedWeight]:
     find = METHODS.get(method_of(settings)) if settings else bitsandbytes.find
     try:
         return dict(find(checkpoint.model, settings)) if find else {}
+    except CkptregError:
+        raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DamagedError(
             f"The model's {KEY} does not describe its weights ({type(error).__name__}: {error})."

@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckptreg.errors import DamagedError
+from ckptreg.errors import CkptregError, DamagedError
 from ckptreg.quantization.blocks import grid_shape
 from ckptreg.quantization.config import Settings
 from ckptreg.quantization.ops import Dequantized, Unpacked
@@ -28,6 +28,8 @@ def find(model: Mapping[str, Tensor], settings: Settings) -> Iterator[tuple[str,
         try:
             state = json.loads(model[stored].flatten()[:_STATE_BYTES].tobytes())
             values = _values(name, parts, state)
+        except CkptregError:
+            raise
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise DamagedError(f"{name} is no whole 4-bit weight: {cause}.") from error

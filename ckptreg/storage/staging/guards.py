@@ -48,12 +48,16 @@ def check_folder(
     require_overwrite(request, old)
 
 
+class ExistsError(DestinationError, FileExistsError):
+    """There is a checkpoint at the destination already."""
+
+
 def require_overwrite(request: WriteRequest, old: Iterable[str]) -> None:
     """Refuse unless `--overwrite` is given, and say which of the `old` files that would cost."""
     if not request.overwrite:
         single = request.plan.single_file
         cost = "replace it" if single else describe_losses(request, old, "replace", "delete")
-        raise DestinationError(
+        raise ExistsError(
             f"{request.location} already exists. Pass --overwrite to {cost or 'add to its files'}."
         )
 

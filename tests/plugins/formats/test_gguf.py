@@ -155,7 +155,9 @@ def test_a_tensor_that_llama_cpp_would_not_load_is_refused(tmp_path):
     checkpoint, bias = model(tmp_path, "qwen3"), "model.layers.0.self_attn.o_proj.bias"
     weights = {**checkpoint.model, bias: kit.Tensor.zeros("bfloat16", (16,))}
     assert bias in refusal(evolve(checkpoint, model=weights), tmp_path)
-    assert "--dtype" in refusal(checkpoint, tmp_path, transforms=[ckptreg.transforms.cast("f64")])
+    assert "transforms.cast" in refusal(
+        checkpoint, tmp_path, transforms=[ckptreg.transforms.cast("f64")]
+    )
     assert "model.embed_tokens" in refusal(checkpoint, tmp_path, names="keep")
 
 
@@ -195,7 +197,7 @@ def test_a_tokenizer_that_gguf_cannot_state_is_refused(kind, change, named, tmp_
 
 def test_a_missing_or_foreign_tokenizer_model_is_refused(tmp_path):
     checkpoint, file = model(tmp_path, tokenizer=None), tmp_path / "tokenizer.model"
-    assert "Give -w assets=DIR" in refusal(checkpoint, tmp_path)
+    assert "Give assets=DIR" in refusal(checkpoint, tmp_path)
     file.write_text("IQ== 0\nIg== 1\n")
     assert "is no SentencePiece model" in refusal(checkpoint, tmp_path)
     file.write_bytes(tokenizers.sentencepiece_model(model_type="unigram"))
@@ -320,7 +322,7 @@ def test_without_the_extra_the_message_says_what_to_install(theirs, tmp_path):
     writing = command("gguf", "convert", tmp_path / "hf", tmp_path / "m.gguf", "--to", "gguf")
     for done in reading, writing:
         assert done.returncode == 2
-        assert "pip install 'ckptreg[gguf]'" in done.stderr
+        assert "pip install 'gguf>=" in done.stderr
 
 
 @pytest.mark.slow

@@ -115,7 +115,7 @@ def test_assets_bring_config_and_tokenizer_and_no_weights(bins, tmp_path):
 
 
 def test_an_unknown_model_without_a_config_asks_for_assets(tmp_path):
-    with pytest.raises(OptionError, match="-w assets=DIR"):
+    with pytest.raises(OptionError, match=r"assets.+DIR"):
         export(WEIGHTS, tmp_path)
 
 
@@ -276,7 +276,7 @@ LLAMA_NAMES = {
 def test_a_known_model_under_a_wrapper_is_refused_with_the_rename(wrapper, tmp_path):
     assets = with_config(tmp_path / "assets", model_type="llama")
     wrapped = {f"{wrapper}.{name}": weight for name, weight in LLAMA_NAMES.items()}
-    with pytest.raises(OptionError, match=f"Add --rename {wrapper}=,"):
+    with pytest.raises(OptionError, match=f'Add transforms.rename.."{wrapper}": ""'):
         export(wrapped, tmp_path, assets=assets)
     export(wrapped, tmp_path, assets=assets, transforms=[ckptreg.transforms.rename({wrapper: ""})])
     assert_same_tree(load_safetensors(tmp_path / "out"), LLAMA_NAMES)
@@ -296,4 +296,4 @@ def test_the_weights_beside_the_assets_show_the_wrapper_of_any_model(tmp_path):
     (warning,) = export(
         {f"net.{k}": v for k, v in weights.items()}, tmp_path, assets=assets
     ).warnings
-    assert "--rename net=" in warning
+    assert 'rename({"net": ""})' in warning

@@ -372,7 +372,7 @@ def test_stage_3_warns_of_weights_that_are_not_their_masters(tmp_path):
         (foreign(other=torch.zeros(4)), "a.weight have none"),
         (foreign(torch.float64), "float64"),
         (evolve(foreign(), optimizer=foreign().optimizer.numbered()), "param_names"),
-        (evolve(foreign(), extra={"module": 1}), "--drop extra"),
+        (evolve(foreign(), extra={"module": 1}), r'drop\("extra"'),
     ],
 )
 def test_what_cannot_be_held_is_refused(fmt, checkpoint, message, tmp_path):
@@ -384,7 +384,7 @@ def test_what_cannot_be_held_is_refused(fmt, checkpoint, message, tmp_path):
 @pytest.mark.parametrize(("fmt", "said"), [("dcp", True), ("deepspeed-universal", False)])
 def test_a_target_that_ignores_masters_names_the_flag_that_takes_them(fmt, said, tmp_path):
     report = ckptreg.convert(ZERO_2.entry, tmp_path / "out", dst_fmt=fmt)
-    assert ("--weights master" in messages(report, "info")) == said
+    assert ('use_weights("master")' in messages(report, "info")) == said
 
 
 def test_a_complex_tensor_is_taken_for_a_buffer(tmp_path):

@@ -81,7 +81,7 @@ def test_an_uneven_split_is_refused(tmp_path):
 def test_a_key_without_a_rule_is_named(copy):
     for file in copy.glob("*.pth"):
         torch.save({**torch.load(file), "layers.0.attention.gate": torch.ones(2)}, file)
-    with pytest.raises(OptionError, match=r"layers\.0\.attention\.gate.*--rules"):
+    with pytest.raises(OptionError, match=r"layers\.0\.attention\.gate.*rules="):
         ckptreg.read(copy)
     rules = {"*.gate": {"tp": 0}}
     assert ckptreg.read(copy, rules=rules).model["layers.0.attention.gate"].shape == (8,)

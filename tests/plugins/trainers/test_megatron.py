@@ -336,7 +336,10 @@ def test_unlike_layers_are_not_stacked(tmp_path):
     [
         (foreign(row_var=torch.zeros(1, 2)), "row_var of a.bias"),
         (evolve(foreign(), optimizer=foreign().optimizer.numbered()), "param_names"),
-        (Checkpoint.from_state_dict({"decoder.layers.fc.weight": arange(2, 2)}), "--rename"),
+        (
+            Checkpoint.from_state_dict({"decoder.layers.fc.weight": arange(2, 2)}),
+            "transforms.rename",
+        ),
     ],
 )
 def test_what_cannot_be_held_is_refused(checkpoint, message, tmp_path):

@@ -85,7 +85,7 @@ def test_an_old_config_that_stays_is_a_warning(out, inside):
     ckptreg.convert(LLAMA, out, dst_fmt="hf")
     before, options = dict(files_of(out)), {"dst_fmt": "safetensors", "overwrite": True}
     for dry_run in True, False:
-        with pytest.raises(UnsupportedError, match=r"--strict.* config\.json"):
+        with pytest.raises(UnsupportedError, match=r"strict=True.* config\.json"):
             ckptreg.convert("in.pt", out + inside, strict=True, dry_run=dry_run, **options)
     assert dict(files_of(out)) == before
     [warning] = ckptreg.convert("in.pt", out + inside, **options).warnings

@@ -113,7 +113,7 @@ def test_a_failed_upload_is_resumed_or_aborted(resume, large, bucket, proxy, tmp
     options = {"dst_fmt": "safetensors", "jobs": 1}
     ckptreg.convert(large, tmp_path / "out", **options)
     proxy.fault = lambda request: 500 if request.part > 2 else None
-    with pytest.raises(StorageError, match="kept for --resume"):
+    with pytest.raises(StorageError, match="kept for resume=True"):
         ckptreg.convert(large, bucket.url("out"), **options)
     assert bucket.unfinished_uploads() == ["out/model.safetensors"]
 
@@ -155,7 +155,7 @@ def test_overwriting_needs_consent_and_replaces_only_the_checkpoint(
     ckptreg.convert(SMALL, url, dst_fmt="dcp", layout="dp=4")
     bucket.put("out/notes.txt", b"mine")
     before = bucket.files("out")
-    with pytest.raises(DestinationError, match="--overwrite"):
+    with pytest.raises(DestinationError, match="overwrite=True"):
         ckptreg.convert(SMALL, url, dst_fmt="dcp")
     with pytest.raises(DestinationError, match="source's own"):
         ckptreg.convert(url, url, overwrite=True)
@@ -219,7 +219,7 @@ def test_resuming_never_removes_the_old_checkpoint_to_verify_the_new(large, buck
     with pytest.raises(StorageError):
         ckptreg.convert(large, url, **options)
     heal(proxy)
-    with pytest.raises(DestinationError, match="began without --verify"):
+    with pytest.raises(DestinationError, match="began without verify=True"):
         ckptreg.convert(large, url, resume=True, verify=True, **options)
     assert before.items() <= bucket.files("out").items()
     ckptreg.convert(large, url, resume=True, **options)

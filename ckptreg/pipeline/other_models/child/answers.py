@@ -17,11 +17,13 @@ from ckptreg.pipeline.other_models.child.forms import Forms
 from ckptreg.pipeline.other_models.child.loading import Shapes, check, model_classes, parsed
 from ckptreg.pipeline.other_models.child.plans import Plan, plans_of
 from ckptreg.pipeline.other_models.recipes import Recipe, Recipes, sources_of, unknown_steps
+from ckptreg.wording import as_command
 
 # A config comes from a checkpoint, and may claim a billion layers.
 _MOST_BYTES = 8 << 30
 
 
+@as_command()  # the parent words the refusals for its own caller
 def main() -> None:
     with suppress(ValueError):  # the limit is lower already
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))

@@ -5,7 +5,6 @@ from typing import Any
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Confidence, Location, Match
 from ckptreg_plugins.formats.gguf.architectures import NAME
-from ckptreg_plugins.formats.gguf.extra import needs_extra
 from ckptreg_plugins.formats.gguf.file_facts import MAGIC
 
 _FIRST_FILES = r"(?!.*-(?!00001)\d{5}-of-\d{5}\.gguf).*\.gguf"  # a split model counts once
@@ -31,7 +30,7 @@ class GgufReader(kit.Reader):
     def read(self, location: Location, options: Any) -> Checkpoint:
         if not location.is_file():
             location = kit.only_one(location.children(_FIRST_FILES), location, "GGUF file")
-        with needs_extra(f"{location} is a GGUF file. Reading it"):
+        with kit.needs_extra(f"{location} is a GGUF file. Reading it", "gguf"):
             from ckptreg_plugins.formats.gguf.loading import load_checkpoint
 
         return load_checkpoint(location)

@@ -5,12 +5,11 @@ from importlib import import_module
 from gguf import Keys, TokenType
 
 from ckptreg import toolkit as kit
-from ckptreg_plugins.formats.gguf.extra import needs_extra
 from ckptreg_plugins.formats.gguf.vocabulary import Vocabulary, cannot_state
 
 
 def load_vocabulary(name: str, file: kit.Source) -> Vocabulary:
-    with needs_extra(name):
+    with kit.needs_extra(name, "gguf"):
         from google.protobuf.message import DecodeError
 
         # Its classes are made as it is imported, so a type checker cannot see them.

@@ -5,7 +5,6 @@ from attrs import evolve, frozen
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Plan, Target
 from ckptreg_plugins.formats.gguf.architectures import NAME, QWEN2_ORDER
-from ckptreg_plugins.formats.gguf.extra import needs_extra
 from ckptreg_plugins.formats.gguf.file_facts import DTYPES, SUFFIX
 
 
@@ -30,7 +29,7 @@ class GgufWriter(kit.Writer):
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
         if target.is_folder:
             raise kit.OptionError(f"{target.name} is a folder. Name a file, such as model{SUFFIX}.")
-        with needs_extra("Writing GGUF"):
+        with kit.needs_extra("Writing GGUF", "gguf"):
             from ckptreg_plugins.formats.gguf.runnable import runnable
 
         if not target.options.tensors_only:

@@ -124,10 +124,6 @@ def _shard_index(shard: Source, count: int) -> bytes | None:
 def _numpy_dtype(name: str) -> Any:
     if not name.startswith(("bfloat", "float8")):
         return name
-    try:
+    with kit.needs_extra(f"Reading compressed {name}", "orbax"):
         import ml_dtypes
-    except ImportError as error:
-        raise kit.UnsupportedError(
-            f"To read compressed {name}, install TensorStore: pip install 'ckptreg[orbax]'."
-        ) from error
     return getattr(ml_dtypes, name)

@@ -87,12 +87,8 @@ def _extent(item: Location, reference: str) -> Source:
 
 
 def _decoded(source: Source, is_node: bool) -> Any:
-    try:
+    with kit.needs_extra(f"Reading {source.name}", "orbax"):
         import tensorstore
-    except ImportError as error:
-        raise kit.UnsupportedError(
-            f"To read {source.name}, install TensorStore: pip install 'ckptreg[orbax]'."
-        ) from error
     if source.size > _LARGEST_NODE:
         raise ValueError(f"it has a node of {source.size} bytes")
     memory = tensorstore.KvStore.open({"driver": "memory"}).result()

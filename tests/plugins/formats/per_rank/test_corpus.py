@@ -110,7 +110,10 @@ def test_native_dtensors_are_those_that_torch_saved(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "remedy"),
-    [("ranks-fsdp1-local-flat", "-r schema="), ("ranks-dtensor-hsdp-torch24", "-r param_names=")],
+    [
+        ("ranks-fsdp1-local-flat", '{"schema": FILE}'),
+        ("ranks-dtensor-hsdp-torch24", '{"param_names": FILE}'),
+    ],
 )
 def test_flat_state_without_names_is_refused_with_the_option(name, remedy, tmp_path):
     with pytest.raises(ckptreg.CkptregError, match=remedy):

@@ -48,7 +48,7 @@ def test_several_checkpoints_are_listed(tmp_path):
         ("mp2-dp3", "*-shard1.pt", "lacks checkpoint_last-model_part-0-shard1.pt"),
         ("mp2-dp3", "*-shard2.pt", "lacks checkpoint_last-model_part-0-shard2.pt"),
         ("mp2-dp3", "*-shard[12].pt", "needs 3 shards"),
-        ("mp2-dp3", "*part-1-*", r"lacks checkpoint_last-model_part-1-shard0.pt.*-r part=N"),
+        ("mp2-dp3", "*part-1-*", r"lacks checkpoint_last-model_part-1-shard0.pt.*part=N"),
         ("mp1-dp4-no-part", "*-shard3.pt", "lacks checkpoint_last-shard3.pt"),
         (LEGACY, "*-shard3.pt", "needs 4 shards"),
         (LEGACY, "*part-1-*", "lacks reshard-model_part-1-shard0.pt"),
@@ -112,7 +112,7 @@ def test_nameless_shards_are_rebuilt_from_a_schema(tmp_path):
         {"model/w": W, "model/b": B, "model/count": torch.tensor([5])}
         | {"optim/w/exp_avg": -W, "optim/b/exp_avg": -B},
     )
-    with pytest.raises(kit.OptionError, match="-r schema=FILE"):
+    with pytest.raises(kit.OptionError, match=r"schema.+FILE"):
         ckptreg.convert(run, tmp_path / "out", dst_fmt="dcp")
     with pytest.raises(kit.OptionError, match="gives flat_param_0 9 elements"):
         ckptreg.read(run, schema={"flat_param_0": {"params": [["w", [3, 3]]]}})
@@ -146,7 +146,7 @@ def test_a_key_without_a_split_rule_is_named(is_flat, tmp_path):
     for part, tensors in enumerate([] if is_flat else parts):
         torch.save({"model": tensors}, shard(run, part, 0, "run"))
     rules = {"w": {"tp": 0}, "count": {"tp": 0}}
-    with pytest.raises(kit.OptionError, match=r"splits odd\. Give one with --rules"):
+    with pytest.raises(kit.OptionError, match=r"splits odd\. Give one with rules="):
         ckptreg.convert(run, tmp_path / "out.pt", dst_fmt="fsdp-full", rules=rules)
     model = ckptreg.read(run, rules=rules | {"odd": {"tp": "replicate"}}).model
     assert torch.equal(model["w"].read(), arange(6, 3) + 1)

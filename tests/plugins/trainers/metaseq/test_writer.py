@@ -51,7 +51,7 @@ def test_names_of_the_public_releases(tmp_path):
 def test_overwriting_removes_this_stem_alone(tmp_path):
     for stem in "a", "b":
         ckptreg.write(TRAINED.read(), tmp_path, layout="dp=2", stem=stem)
-    with pytest.raises(ckptreg.CkptregError, match="--overwrite"):
+    with pytest.raises(ckptreg.CkptregError, match="overwrite=True"):
         ckptreg.write(TRAINED.read(), tmp_path, layout="dp=1", stem="a")
     ckptreg.write(TRAINED.read(), tmp_path, layout="dp=1", stem="a", overwrite=True)
     assert [name[0] + name[-4] for name in names(tmp_path)] == ["a0", "b0", "b1"]
@@ -89,7 +89,7 @@ def test_a_new_data_parallel_size_needs_no_names_or_rules(metadata, tmp_path):
     ckptreg.convert(tmp_path / "out", tmp_path / "back", layout="dp=3,tp=2")
     for name in names(run):
         assert_same_tree(*(load_shard(f / name)["model"] for f in (run, tmp_path / "back")))
-    with pytest.raises(kit.OptionError, match="--rules" if metadata else "schema"):
+    with pytest.raises(kit.OptionError, match="rules=" if metadata else "schema"):
         ckptreg.convert(run, tmp_path / "other", layout="dp=5")
 
 
