@@ -15,6 +15,7 @@ from types import ModuleType
 from ckptreg.cli import terminal
 from ckptreg.cli.parser import Parser
 from ckptreg.errors import CkptregError, OptionError, StorageError, kind_of
+from ckptreg.wording import as_command
 
 _REFUSED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
@@ -27,6 +28,7 @@ COMMANDS = {
     "digest": "Hash a checkpoint's tensors, to the same result in any format and layout.",
     "formats": "List the formats, or one format's options and abilities.",
     "families": "List the model families and their naming conventions, or one family's names.",
+    "selftest": "Run the round-trip suite on the installed formats. Exits with 1 if it fails.",
     "completion": "Print a script that completes commands, flags and formats in a shell.",
 }
 OTHER_NAMES = {
@@ -51,6 +53,7 @@ ckptreg convert run/step_900 out --layout dp=8
 _LEADING_FLAGS = ("-q", "--quiet", "-v", "-vv", "--verbose", "--json")
 
 
+@as_command()
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:

@@ -13,16 +13,12 @@ from itertools import groupby, zip_longest
 from typing import TYPE_CHECKING, Any, TextIO
 
 from ckptreg.errors import StorageError
+from ckptreg.wording import printable as printable
 
 if TYPE_CHECKING:
     from ckptreg.notes import Note
 
 _NARROWEST_COLUMN = 11
-
-
-def printable(text: object) -> str:
-    """Escape control characters, so that a name cannot act on a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def counted(count: int, noun: str) -> str:

@@ -49,6 +49,7 @@ from ckptreg.errors import (
     UnsupportedError,
     some,
 )
+from ckptreg.extras import needs_extra
 from ckptreg.hookspecs import hookimpl
 from ckptreg.layout import Cut, Layout, OnlyOn, Rule, Split
 from ckptreg.models import blocks
@@ -226,6 +227,7 @@ __all__ = [
     "master_of",
     "match_globs",
     "name_positions",
+    "needs_extra",
     "object_from_checkpoint",
     "only_one",
     "option",
