@@ -14,6 +14,12 @@ from ckptreg.errors import OptionError, UnsupportedError
 if TYPE_CHECKING:
     from ckptreg.testing.selftest import Check, Failure
 
+EXAMPLES = """
+# Test every installed format
+ckptreg selftest
+# Test one format more thoroughly, against all others
+ckptreg selftest dcp --all-pairs
+"""
 _EXAMPLES_IF_NAMED, _EXAMPLES_FOR_ALL = 100, 25
 _SECONDS_BETWEEN_LINES = 5
 
@@ -48,7 +54,7 @@ def run(args: Namespace) -> int:
         if not suite.checks:
             reasons = " ".join(f"{name}: {reason}" for name, reason in limits.items())
             raise UnsupportedError(f"There is nothing to test. {reasons}")
-        failures = suite.run(_Progress(len(suite.checks)))
+        failures = suite.run((lambda check: None) if args.quiet else _Progress(len(suite.checks)))
     for broken in () if names else registry().broken:
         limits[broken.plugin] = f"Its plugin is broken: {broken.error}"
     results = {(check.source, check.target): True for check in suite.checks}

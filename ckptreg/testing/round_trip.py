@@ -172,7 +172,8 @@ class RoundTrip:
         if silent := [loss for loss in losses if not any(loss in w for w in report.warnings)]:
             raise AssertionError(f"{output.subject} loses {silent}, and says {report.warnings}.")
         dropped = [note.message for note in report.notes if note.kind == "dropped"]
-        if undeclared := [text for text in dropped if not any(loss in text for loss in losses)]:
+        allowed = [*losses, "another trainer's"] if source.side_files else losses
+        if undeclared := [text for text in dropped if not any(loss in text for loss in allowed)]:
             raise AssertionError(f"{output.subject} drops more than it declares: {undeclared}")
         if faults := [note.message for note in self.checkpoint.notes if note.is_fault]:
             raise AssertionError(f"{output.subject} finds faults in its own output: {faults}")

@@ -108,7 +108,7 @@ def _by_keys(checkpoint: Checkpoint, doubt: str) -> RunningModel:
 def _as_run(checkpoint: Checkpoint) -> Checkpoint:
     """Map the names that `save_pretrained` gave. An optimizer has the running model's already."""
     optimizer = checkpoint.optimizer
-    aside = optimizer if optimizer and optimizer.is_positional else None
+    aside = optimizer if optimizer and not checkpoint.model.keys() >= set(optimizer.keys) else None
     model = model_of(evolve(checkpoint, optimizer=None) if aside else checkpoint)
     mapped: Model | str = model
     if other_type(model):

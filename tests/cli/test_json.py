@@ -105,6 +105,13 @@ PINNED = {
             | {"model_types": [str], "blocks": [str], "conventions": {str: [str]}}
         ]
     },
+    "selftest safetensors --examples 1": {
+        "ok": bool,
+        "pairs": [{"source": str, "target": str, "ok": bool}],
+        "limits": dict,
+        "failures": list,
+        "seconds": float,
+    },
     "completion bash": {"shell": str, "script": str},
     "inspect absent": {"error": str, "kind": str},
 }

@@ -34,7 +34,7 @@ from ckptreg.toolkit.trainers.table import (
 )
 
 # The fields of an envelope that describe how the optimizer was saved.
-_OF_OPTIMIZER = ("optimizer_names", "lists_param_names", "integer_keys", "step_in_groups")
+_OF_OPTIMIZER = ("optimizer_names", "step_in_groups")
 
 
 @frozen(kw_only=True)

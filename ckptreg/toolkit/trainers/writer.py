@@ -51,7 +51,7 @@ class TrainerWriter(Trainer, Writer):
         optimizer=True,
         extra=True,
         ties=True,
-        adds=(f"extra/{STEP}", f"extra/{SCHEDULER}*"),
+        adds=(f"extra/{STEP}", f"extra/{SCHEDULER}*", "extra/*/lr_lambdas*", "param_groups/*/*"),
     )
 
     def default_variant(self, checkpoint: Checkpoint, target: Target) -> str:
@@ -201,6 +201,9 @@ def _state_of(part: Part, table: Sequence[Part], whole: Checkpoint, is_own: bool
     old = whole.envelope
     envelope = old if is_own else Envelope(details=old.details, step_in_groups=old.step_in_groups)
     envelope = evolve(envelope, decoupled_weight_decay=old.decoupled_weight_decay)
+    if part.write_options.get("optimizer_by") == "positions":
+        # torch keeps the groups' `param_names` through a job, so no reader has to prove them again.
+        envelope = evolve(envelope, lists_param_names=True)
     has_optimizer = part.kind == ("optimizer" if of_kind(table, "optimizer") else "model")
     state = evolve(
         whole,

@@ -13,8 +13,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from attrs import evolve
-
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Location, Part, Target
 from ckptreg_plugins.trainers.huggingface import order
@@ -23,6 +21,7 @@ from ckptreg_plugins.trainers.huggingface.parts import (
     BY_POSITION,
     WHOLE_MODEL,
     WriteOptions,
+    fits_safetensors,
     fsdp_parts,
 )
 
@@ -107,11 +106,10 @@ class AccelerateReader(Accelerate, kit.TrainerReader):
 
 class AccelerateWriter(Accelerate, kit.TrainerWriter):
     Options = WriteOptions
-    abilities = evolve(ABILITIES, conventions=("hf-stacked", "hf", "hf-base"))
+    abilities = ABILITIES
 
     def default_variant(self, checkpoint: Checkpoint, target: Target) -> str:
-        # `load_model` refuses a safetensors file with both names of a tie.
-        return "bin" if checkpoint.aliases or checkpoint.module_state else "plain"
+        return "plain" if fits_safetensors(checkpoint) else "bin"
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
         if not re.fullmatch(r"0|[1-9][0-9]*", target.options.model or "0"):
@@ -120,8 +118,7 @@ class AccelerateWriter(Accelerate, kit.TrainerWriter):
         is_by_position = any(
             p.write_options == BY_POSITION for p in self.parts_for(checkpoint, target)
         )
-        is_unchanged = target.same_format and target.options.variant is None
-        if optimizer and not optimizer.is_positional and is_by_position and not is_unchanged:
+        if optimizer and not optimizer.is_positional and is_by_position and order.is_needed(target):
             checkpoint, model = order.job_order(checkpoint, target, self.name)
             if model:  # the groups are the script's, and each is in the model's order
                 groups = [set(group["params"]) for group in optimizer.param_groups]

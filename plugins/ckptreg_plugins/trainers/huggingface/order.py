@@ -45,6 +45,12 @@ def with_saved_adapter_names(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
+def is_needed(target: kit.Target) -> bool:
+    """Whether the optimizer may be in another order than the next job's."""
+    is_unchanged = target.same_format and target.options.variant is None
+    return not (is_unchanged or target.options.groups == "keep")
+
+
 def job_order(
     checkpoint: Checkpoint, target: kit.Target, trainer: str
 ) -> tuple[Checkpoint, RunningModel | None]:

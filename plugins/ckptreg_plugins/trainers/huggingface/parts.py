@@ -13,7 +13,19 @@ BY_POSITION = {"optimizer_key": "", "optimizer_by": "positions", "accelerate": F
 _BY_NAME = {**BY_POSITION, "optimizer_by": "names", "flatten_optimizer": False}
 _IN_DCP: dict[str, Any] = {"accelerate": False, "flatten_optimizer": False}
 
-ABILITIES = evolve(kit.TrainerWriter.abilities, axes=frozenset({"dp", "replicate"}))
+ABILITIES = evolve(
+    kit.TrainerWriter.abilities,
+    axes=frozenset({"dp", "replicate"}),
+    # Both load with `load_state_dict`, which skips the names that `save_pretrained` changes.
+    conventions=("hf-stacked", "hf", "hf-base"),
+    options={"groups": "keep"},
+)
+
+
+def fits_safetensors(checkpoint: kit.Checkpoint) -> bool:
+    """Whether a bare safetensors file can hold the model. It has no place for a tie."""
+    dtypes = {tensor.dtype.name for tensor in checkpoint.model.values()}
+    return dtypes <= kit.SAFETENSORS_DTYPES and not (checkpoint.aliases or checkpoint.module_state)
 
 
 def fsdp_parts(suffix: str, index: str) -> tuple[Part, ...]:
@@ -47,5 +59,8 @@ class WriteOptions(kit.TrainerWriteOptions):
         None,
         "The job's named_parameters(), as a JSON list, for a model that transformers cannot build.",
         kit.load_param_names,
+    )
+    groups: Literal["keep"] | None = kit.option(
+        None, "Keep the source's groups and their order, for a job that makes the same optimizer."
     )
     stage: Literal[1, 2, 3] | None = kit.option(None, "The ZeRO stage of the variant deepspeed.")

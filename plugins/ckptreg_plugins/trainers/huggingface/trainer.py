@@ -18,13 +18,15 @@ from ckptreg_plugins.trainers.huggingface import order
 from ckptreg_plugins.trainers.huggingface.parts import (
     ABILITIES,
     BY_POSITION,
+    WHOLE_MODEL,
     WriteOptions,
+    fits_safetensors,
     fsdp_parts,
 )
 
 _WEIGHTS = r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 _ADAPTER = r"adapter_model\.(safetensors|bin)"
-_SHARDED, _WHOLE = ("deepspeed", "fsdp", "fsdp-sharded"), ("plain", "peft")
+_SHARDED, _WHOLE = ("deepspeed", "fsdp", "fsdp-sharded"), ("plain", "bin", "peft")
 # Trainer computes with the batch size, and its next save fails unless this callback is listed.
 _STATE = {
     "epoch": 0,
@@ -47,7 +49,10 @@ class HfTrainer(kit.Trainer):
             has_extra=True,
         ),
         *fsdp_parts("", "0"),
-        Part("", "model", "hf", variants=("plain",), files=_WEIGHTS),
+        Part("", "model", "hf", variants=("plain",), files=rf"(?!pytorch_model\.bin$){_WEIGHTS}"),
+        Part(
+            "pytorch_model.bin", "model", "fsdp-full", variants=("bin",), write_options=WHOLE_MODEL
+        ),
         Part("", "model", "peft", variants=("peft",), files=_ADAPTER),
         Part("", "copy", variants=_SHARDED, files=f"{_WEIGHTS}|{_ADAPTER}"),
         Part("optimizer.pt", "optimizer", "fsdp-full", variants=_WHOLE, write_options=BY_POSITION),
@@ -75,10 +80,10 @@ class HfTrainerReader(HfTrainer, kit.TrainerReader):
 
     def finish(self, checkpoint: Checkpoint, folder: Location, options: Any) -> Checkpoint:
         checkpoint = order.with_saved_adapter_names(checkpoint)
-        if not (checkpoint.optimizer and checkpoint.optimizer.is_positional):
-            return checkpoint
         given = options.param_names
-        if given is not None and checkpoint.model.keys() >= set(given):
+        if not checkpoint.optimizer or checkpoint.model.keys() >= set(
+            given or checkpoint.optimizer.keys
+        ):
             return checkpoint
         model = kit.running_model(checkpoint, order.base_config(checkpoint, options.base))
         if given is not None:
@@ -97,41 +102,53 @@ class TrainerOptions(WriteOptions):
 
 class HfTrainerWriter(HfTrainer, kit.TrainerWriter):
     Options = TrainerOptions
-    # Trainer loads with `load_state_dict`, which skips the names that `save_pretrained` changes.
-    abilities = evolve(ABILITIES, conventions=("hf-stacked", "hf", "hf-base"))
+    abilities = ABILITIES
 
     def default_variant(self, checkpoint: Checkpoint, target: Target) -> str:
         has_base = any(".base_layer." in name and "embed" not in name for name in checkpoint.model)
-        return "peft" if order.ADAPTER_CONFIG in checkpoint.side_files and not has_base else "plain"
+        if order.ADAPTER_CONFIG in checkpoint.side_files and not has_base:
+            return "peft"
+        is_plain = _is_pretrained(checkpoint, target) or fits_safetensors(checkpoint)
+        return "plain" if is_plain else "bin"
 
     def parts_for(self, checkpoint: Checkpoint, target: Target) -> list[Part]:
         state = {**_STATE, "train_batch_size": target.options.batch_size or 1}
         table = super().parts_for(checkpoint, target)
         table = [evolve(part, default=state) if part.default else part for part in table]
-        is_wrapped = any(".base_layer." in name for name in checkpoint.model)
-        if is_wrapped or not kit.running_config(checkpoint, target):  # it saves a bare state dict
+        if not _is_pretrained(checkpoint, target):  # Trainer then saves a bare state dict
             return [evolve(p, format="safetensors") if p.format == "hf" else p for p in table]
         return table
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
-        optimizer, table = checkpoint.optimizer, self.parts_for(checkpoint, target)
-        if (
-            optimizer
-            and optimizer.is_positional
-            and "trainer_state.json" not in checkpoint.side_files
-        ):
-            optimizer.require_names("Trainer's order of parameters")
-        is_unchanged = target.same_format and target.options.variant is None
-        if optimizer and not optimizer.is_positional and not is_unchanged:
-            if order.ADAPTER_CONFIG in checkpoint.side_files and "fsdp" in table[0].path:
-                raise kit.UnsupportedError(
-                    "A PEFT run cannot be changed to Trainer's FSDP files. Write -w variant=peft."
-                )
-            checkpoint, model = order.job_order(checkpoint, target, self.name)
-            if model:
-                groups = order.decay_groups(model)
-                checkpoint = kit.regroup(checkpoint, groups, [{}, {"weight_decay": 0.0}])
+        if checkpoint.optimizer and order.is_needed(target):
+            checkpoint = self._in_trainers_groups(checkpoint, target)
         return super().fit(checkpoint, target).with_notes(*_state_notes(checkpoint, target))
+
+    def _in_trainers_groups(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
+        assert checkpoint.optimizer
+        if checkpoint.optimizer.is_positional:
+            if "trainer_state.json" in checkpoint.side_files:  # the positions are Trainer's own
+                return checkpoint
+            raise kit.OptionError(
+                "Trainer's groups need the optimizer's parameters by name, and it has only "
+                "positions. Give -r param_names=FILE, or -w groups=keep if the job brings the "
+                "same optimizer as the source's."
+            )
+        is_fsdp = any("fsdp" in part.path for part in self.parts_for(checkpoint, target))
+        if is_fsdp and order.ADAPTER_CONFIG in checkpoint.side_files:
+            raise kit.UnsupportedError(
+                "A PEFT run cannot be changed to Trainer's FSDP files. Write -w variant=peft."
+            )
+        checkpoint, model = order.job_order(checkpoint, target, self.name)
+        if model is None:
+            return checkpoint
+        return kit.regroup(checkpoint, order.decay_groups(model), [{}, {"weight_decay": 0.0}])
+
+
+def _is_pretrained(checkpoint: Checkpoint, target: Target) -> bool:
+    """Whether the model is one of transformers', and not wrapped by peft."""
+    is_wrapped = any(".base_layer." in name for name in checkpoint.model)
+    return not is_wrapped and bool(kit.running_config(checkpoint, target))
 
 
 def _state_notes(checkpoint: Checkpoint, target: Target) -> list[kit.Note]:
