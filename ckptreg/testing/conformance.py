@@ -46,6 +46,9 @@ LLAMA_TESTS = (
 )
 """The tests that a format can pass though it takes only real models."""
 
+# No loader asks for these, so nothing shows that one is missing.
+_OUR_FILES = (sidecar.NAME, "ckptreg_extra.pt")
+
 
 class FormatConformance:
     """Subclass it in a test module, and name an installed format that is read and written.
@@ -162,7 +165,7 @@ class FormatConformance:
         with _llama(self.subject) as trip:
             trip.convert(output)
             folder, refusals = trip.paths[-1].parent, 0
-            files = [item for item in _contents(folder).items() if item[0].name != sidecar.NAME]
+            files = [item for item in _contents(folder).items() if item[0].name not in _OUR_FILES]
             for name, data in files[:: len(files) // 16 + 1]:
                 file = folder / name
                 file.write_bytes(data[: len(data) // 2 if damage == "halved" else 0])

@@ -156,6 +156,11 @@ class RoundTrip:
         expected, losses = expect(self.expected, can, output.layout.world_size)
         self.checkpoint = self.open(output)
         found = self.snapshot(self.checkpoint)
+        named = found
+        if source.optimizer and source.optimizer.is_positional and self.checkpoint.optimizer:
+            # A trainer's reader may prove the names that the source lacked.
+            numbered = self.checkpoint.optimizer.numbered()
+            found = self.snapshot(evolve(self.checkpoint, optimizer=numbered))
         if not (can.ties or (self.paths[-1] / sidecar.NAME).exists()):
             ties = {k: first for k, first in expected.aliases.items() if k in found.aliases}
             expected = evolve(expected, aliases=ties)
@@ -165,7 +170,7 @@ class RoundTrip:
             assert_same(in_any_order(found), in_any_order(expected), added=additions(can))
         _assert_same_buffers(self.checkpoint, source, output)
         # The next format must also carry whatever this one has added.
-        self.expected = found
+        self.expected = named
 
         if self.paths[-1].is_file() and source.side_files:
             losses.append("no place for the files")

@@ -102,8 +102,9 @@ class TrainerReader(Trainer, Reader):
         # The model is last, or its reader would take the other parts for side files.
         order = sorted(present, key=lambda part: part.kind == "model")
         read = {part: _read_part(part, present[part], options) for part in order if part.format}
-        checkpoint = _with_leftovers(
-            _joined(read, present, folder), folder / self._leftovers_file(model)
+        checkpoint = _joined(read, present, folder)
+        checkpoint, options = _with_leftovers(
+            checkpoint, folder / self._leftovers_file(model), options
         )
         checkpoint, counts = _with_progress(checkpoint, read, present)
         checkpoint = _with_files(checkpoint, folder, present, self.name)
@@ -204,18 +205,20 @@ def _with_part(whole: Checkpoint, part: Part, each: Checkpoint) -> Checkpoint:
     return evolve(whole, extra=trees.merged(whole.extra, extra), rank_state=ranks)
 
 
-def _with_leftovers(checkpoint: Checkpoint, file: Location) -> Checkpoint:
+def _with_leftovers(checkpoint: Checkpoint, file: Location, options: Any) -> tuple[Checkpoint, Any]:
+    """Add what the writer had no place for. It also recorded if the parts' counts may differ."""
     if not file.is_file():
-        return checkpoint
+        return checkpoint, options
     with parsing(file, "ckptreg's extra state"):
         saved = load_torch_save(file.open())
         if saved["version"] > LEFTOVERS_VERSION:
             raise UnsupportedError(f"{file} is from a newer ckptreg. Upgrade to read it.")
-        return evolve(
+        checkpoint = evolve(
             checkpoint,
             extra=trees.merged(saved["extra"], checkpoint.extra),
             module_state={**saved["module_state"], **checkpoint.module_state},
         )
+        return checkpoint, evolve(options, check_steps=options.check_steps and saved["check_steps"])
 
 
 def load_small(file: Source) -> Any:

@@ -80,6 +80,15 @@ def checked(
     return checkpoint
 
 
+def counts_differ(checkpoint: Checkpoint) -> bool:
+    """Whether the run, its optimizer and its scheduler are not all at one step."""
+    progress, updates = find_progress(checkpoint), optimizer_step(checkpoint.optimizer)
+    scheduled = progress.scheduler["last_epoch"] if progress.scheduler else updates
+    return updates is not None and not (
+        type(scheduled) is int and progress.step == updates == scheduled
+    )
+
+
 def _other_step(folder: Location, counts: Mapping[str, int]) -> DamagedError:
     listed = some(f"{name} is at step {count}" for name, count in counts.items())
     return DamagedError(f"The parts of {folder} come from different steps: {listed}. {_ESCAPE}")

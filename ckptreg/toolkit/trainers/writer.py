@@ -22,6 +22,7 @@ from ckptreg.plan import CallbackFile, Plan, PlannedFile, Segment
 from ckptreg.registry import registry
 from ckptreg.storage.location import stays_inside
 from ckptreg.tensor import Source, Tensor
+from ckptreg.toolkit.trainers import same_run
 from ckptreg.toolkit.trainers.crossing import with_progress_settled, without_foreign_files
 from ckptreg.toolkit.trainers.reader import load_small
 from ckptreg.toolkit.trainers.table import (
@@ -107,7 +108,7 @@ class TrainerWriter(Trainer, Writer):
             elif part.format and part.kind != "copy" and _has_state_for(part, checkpoint):
                 plans.append(self._plan_part(part, table, checkpoint, target))
         spare = self._leftovers_file(self._model(checkpoint, target))
-        leftovers, notes = _leftovers(self.name, spare, table, checkpoint)
+        leftovers, notes = _leftovers(self, spare, table, checkpoint)
         files = [*leftovers, *(file for plan in plans for file in plan.files), *files]
         assets = _assets(table, checkpoint, {file.name for file in files})
         files = [*filter(None, assets.values()), *files]
@@ -121,7 +122,6 @@ class TrainerWriter(Trainer, Writer):
             shares_folder=target.options.model is not None,  # with the run's other models
             notes=[*(note for plan in plans for note in plan.notes), *notes],
             comparisons=[each for plan in plans for each in plan.comparisons],
-            read_options={"check_steps": False},
             placed=tuple(assets),
         )
 
@@ -236,12 +236,15 @@ def _with_progress(tree: Any, part: Part, whole: Checkpoint, ranks: Sequence[Any
 def _unplaced(table: Sequence[Part], checkpoint: Checkpoint) -> dict[Any, Any]:
     """The extra state, less the entries that the reader restores from a part."""
     progress, written = find_progress(checkpoint), bool(checkpoint.optimizer)
-    others = evolve(checkpoint, extra={k: v for k, v in checkpoint.extra.items() if k != STEP})
+    # Without these keys, the reader would restore the values under another that it finds.
+    rest = {key: value for key, value in checkpoint.extra.items() if key not in (STEP, SCHEDULER)}
+    others = find_progress(evolve(checkpoint, extra=rest, optimizer=None))
     placed = {
-        STEP: find_progress(others).step_path is None
+        STEP: others.step_path is None
         and type(checkpoint.extra.get(STEP)) is int
         and any(part.step is not None and _is_made(part, checkpoint) for part in table),
         SCHEDULER: progress.scheduler_path == (SCHEDULER,)
+        and others.scheduler is None
         and any(p.scheduler_path is not None and (written or p.kind == "model") for p in table),
         EMA: of_kind(table, "ema") and _ema(checkpoint),
     }
@@ -255,14 +258,16 @@ def _is_made(part: Part, checkpoint: Checkpoint) -> bool:
 
 
 def _leftovers(
-    trainer: str, name: str, table: Sequence[Part], checkpoint: Checkpoint
+    trainer: Trainer, name: str, table: Sequence[Part], checkpoint: Checkpoint
 ) -> tuple[list[File], list[Note]]:
     """The file that keeps the state which no part holds, and the warning about that state."""
     extra = {} if any(part.has_extra for part in table) else _unplaced(table, checkpoint)
     module_state = {} if any(map(_holds_module_state, table)) else dict(checkpoint.module_state)
-    if not (extra or module_state):
+    counts_differ = trainer.counts_updates and same_run.counts_differ(checkpoint)
+    if not (extra or module_state or counts_differ):
         return [], []
     saved = {"version": LEFTOVERS_VERSION, "extra": extra, "module_state": module_state}
+    saved["check_steps"] = not counts_differ  # or the reader would refuse what the user asked for
     progress, unread = find_progress(checkpoint), extra
     has_scheduler = any(part.scheduler_path is not None for part in table)
     if has_scheduler and (path := progress.scheduler_path) and trees.has(unread, path):
@@ -271,7 +276,7 @@ def _leftovers(
         unread = trees.without(unread, own.step_path)
     names = [*entry_names(unread), *module_state]
     message = (
-        f"{trainer} has no place for {some(names, 10)}, so the next job does "
+        f"{trainer.name} has no place for {some(names, 10)}, so the next job does "
         f"not get that state. It is kept in {name}, which only ckptreg reads."
     )
     notes = [Note("warning", message)] if names else []
