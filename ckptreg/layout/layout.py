@@ -13,7 +13,7 @@ from ckptreg.errors import DamagedError, OptionError, some
 from ckptreg.layout.cut import Cut, Holders, Parts, assemble, is_holder, require_everywhere
 from ckptreg.layout.fsdp_config import FsdpConfig
 from ckptreg.layout.grid import Mesh
-from ckptreg.layout.rules import OnlyOn, Rule, RuleIndex, Split
+from ckptreg.layout.rules import Rule, RuleIndex, Split
 from ckptreg.notes import Note
 from ckptreg.tensor import Shape, Tensor
 
@@ -176,7 +176,7 @@ class Layout(Mesh):
         rule, splits = self._index.merged(name), dict[str, Split | None]()
         for axis in (axis for axis in self.axes if rule.mesh is None or axis in rule.mesh):
             split = rule.placements.get(axis, Split(0) if axis == "dp" else None)
-            if not ndim or split is None or isinstance(split, OnlyOn):
+            if not (ndim and isinstance(split, Split)):
                 splits[axis] = None
             elif -ndim <= split.dim < ndim:
                 splits[axis] = split if split.dim >= 0 else evolve(split, dim=split.dim + ndim)

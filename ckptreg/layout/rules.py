@@ -8,6 +8,7 @@ from attrs import evolve, field, frozen
 
 from ckptreg.errors import OptionError
 from ckptreg.layout.grid import DATA_AXES
+from ckptreg.layout.numbering import number_in
 from ckptreg.tensor import Shape
 
 
@@ -72,7 +73,20 @@ class OnlyOn:
         return all(-count <= index < count for index in self.indices)
 
 
-Placement = Split | OnlyOn | None
+@frozen
+class Layers:
+    """The layers that each coordinate of an axis holds. Stages may be uneven or interleaved."""
+
+    stages: tuple[tuple[range, ...], ...]
+
+    def place(self, name: str, layer: int) -> OnlyOn:
+        held = [at for at, own in enumerate(self.stages) if any(layer in each for each in own)]
+        if not held:
+            raise OptionError(f"The rule that lists the stages' layers lacks {layer}, of {name}.")
+        return OnlyOn(held)
+
+
+Placement = Split | OnlyOn | Layers | None
 """None replicates."""
 Placements = Mapping[str, Placement]
 
@@ -94,7 +108,7 @@ class Rule:
     def __attrs_post_init__(self) -> None:
         # Writers cut along the data axes without asking the rules, and would pass over this one.
         for axis in DATA_AXES:
-            if isinstance(self.placements.get(axis), OnlyOn):
+            if isinstance(self.placements.get(axis), OnlyOn | Layers):
                 raise OptionError(
                     f"The rule {self.match!r} uses only_on for {axis}, whose ranks all hold every "
                     "tensor. Use an axis such as pp or ep."
@@ -123,8 +137,23 @@ class RuleIndex:
         if name not in self._merged:
             found = {index for index, glob in self._globs if glob.match(name)}
             rules = [self._rules[i] for i in sorted(found.union(self.by_name.get(name, ())))]
+            rules = [_for_layer_of(name, rule) for rule in rules]
             self._merged[name] = rules[0] if len(rules) == 1 else _merge(name, rules)
         return self._merged[name]
+
+
+def layer_lists(rule: Rule) -> dict[str, Layers]:
+    return {axis: each for axis, each in rule.placements.items() if isinstance(each, Layers)}
+
+
+def _for_layer_of(name: str, rule: Rule) -> Rule:
+    """Turn lists of layers into the place of this tensor. They say nothing of one in no layer."""
+    if not (lists := layer_lists(rule)):
+        return rule
+    placements = {axis: each for axis, each in rule.placements.items() if axis not in lists}
+    if layer := number_in(name, "pp"):
+        placements |= {a: each.place(name, int(layer[0])) for a, each in lists.items()}
+    return evolve(rule, placements=placements)
 
 
 def _merge(name: str, rules: Sequence[Rule]) -> Rule:

@@ -6,7 +6,7 @@ from attrs import evolve
 
 from ckptreg.layout.grid import DATA_AXES
 from ckptreg.layout.layout import Layout
-from ckptreg.layout.rules import Rule, Split
+from ckptreg.layout.rules import Rule, Split, layer_lists
 from ckptreg.tensor import Derived, Tensor
 
 
@@ -58,4 +58,5 @@ def _resized_stages(source: Layout, target: Layout) -> list[str]:
         for axis, placement in rule.only_on.items():
             if placement.of is None:
                 sizes[axis] = max(sizes.get(axis, 1), max(placement.indices) + 1)
+        sizes |= {axis: len(layers.stages) for axis, layers in layer_lists(rule).items()}
     return [a for a, size in sizes.items() if source.axes.get(a, size) != target.size(a)]

@@ -1,14 +1,17 @@
 """Split rules as users write them in TOML, and as `ckptreg.json` keeps them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ckptreg.errors import OptionError, nearest
 from ckptreg.layout import OnlyOn, Rule, Split
-from ckptreg.layout.rules import Placement
+from ckptreg.layout.rules import Layers, Placement
 
 _SPLIT_KEYS = ("dim", "sections", "heads")
 _ONLY_ON_KEYS = ("only_on", "of")
+_KEYS = (*_SPLIT_KEYS, *_ONLY_ON_KEYS, "layers")
+_RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
 
 
 def rule_table(rule: Rule) -> dict[str, Any]:
@@ -22,6 +25,8 @@ def _as_value(placement: Placement) -> Any:
         return "replicate"
     if isinstance(placement, OnlyOn):
         return {"only_on": list(placement.indices)} | ({"of": placement.of} if placement.of else {})
+    if isinstance(placement, Layers):
+        return {"layers": [",".join(f"{r[0]}-{r[-1]}" for r in own) for own in placement.stages]}
     if placement == Split(placement.dim):
         return placement.dim
     heads = {"heads": placement.heads} if placement.heads else {}
@@ -51,11 +56,13 @@ def _placement(value: Any, where: str) -> Placement:
     if value == "replicate":
         return None
     table = value if isinstance(value, Mapping) else {"dim": value}
-    for key in table.keys() - {*_SPLIT_KEYS, *_ONLY_ON_KEYS}:
+    for key in table.keys() - set(_KEYS):
         raise OptionError(
-            f"{where}: unknown key {key!r}. {nearest(key, _SPLIT_KEYS + _ONLY_ON_KEYS)} "
+            f"{where}: unknown key {key!r}. {nearest(key, _KEYS)} "
             "A name with dots must be in quotes."
         )
+    if "layers" in table:
+        return _layers(table, where)
     if table.keys().isdisjoint(_ONLY_ON_KEYS):
         return _split(table, value, where)
     if not table.keys().isdisjoint(_SPLIT_KEYS):
@@ -64,6 +71,21 @@ def _placement(value: Any, where: str) -> Placement:
         return OnlyOn(table.get("only_on", ()), table.get("of"))
     except OptionError as error:
         raise OptionError(f"{where}: {error}") from error
+
+
+def _layers(table: Mapping[str, Any], where: str) -> Layers:
+    listed = table["layers"]
+    if len(table) > 1 or not (isinstance(listed, list) and listed):
+        raise OptionError(f'{where}: expected only a list, as in {{ layers = ["0-2", "3-7"] }}.')
+    texts = (str(stage).split(",") if stage != "" else () for stage in listed)
+    return Layers(tuple(tuple(_range(text, where) for text in own) for own in texts))
+
+
+def _range(text: str, where: str) -> range:
+    found = _RANGE.fullmatch(text)
+    if not (found and (layers := range(int(found[1]), int(found[2] or found[1]) + 1))):
+        raise OptionError(f'{where}: {text!r} is no range of layers. Write a stage as "0-1,4-5".')
+    return layers
 
 
 def _split(table: Mapping[str, Any], value: Any, where: str) -> Split:

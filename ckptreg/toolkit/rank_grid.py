@@ -115,6 +115,8 @@ class RankGrid:
         call this again once a header gives the size. `hint` ends the message for missing files.
         """
         sizes = sizes or {}
+        if unknown := [axis for axis in sizes if axis not in self.axes]:
+            raise ValueError(f"the grid has no axis {some(unknown)}, only {some(self.axes)}")
         extents = {axis: self._extent(axis, sizes.get(axis)) for axis in self.axes}
         # len() and itertools.product both fail on a range as long as a file's name can claim.
         mesh = Mesh({axis: max(extent.stop - extent.start, 0) for axis, extent in extents.items()})

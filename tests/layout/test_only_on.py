@@ -13,6 +13,7 @@ from ckptreg.reading.rules_file import rule_table
 from ckptreg.registry import registry
 from ckptreg.toolkit import OnlyOn, Rule, Split
 
+PER_RANK = ("dtensor", "sharded-tensor")
 STAGES = {"a": {"pp": {"only_on": 0}}, "b": {"pp": {"only_on": 1}}, "*": {"pp": "replicate"}}
 
 
@@ -117,7 +118,7 @@ def test_dcp_keeps_stages_and_their_rules_for_the_same_size(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "fmt", sorted({each.item.name for each in registry().writers} - {"dcp", "megatron"})
+    "fmt", sorted({each.item.name for each in registry().writers} - {"dcp", "megatron", *PER_RANK})
 )
 def test_other_writers_refuse(fmt, tmp_path):
     rules = {"a": {"tp": {"only_on": 1}}, "*": {"tp": 0}}
@@ -126,6 +127,11 @@ def test_other_writers_refuse(fmt, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_buffer_is_not_copied_to_ranks_that_should_lack_it(tmp_path):
-    with pytest.raises(kit.UnsupportedError, match="a only on pp 0"):
-        ckptreg.write(model(), tmp_path, "dtensor", layout="pp=2", rules=STAGES, buffers="*")
+@pytest.mark.parametrize("fmt", PER_RANK)
+@pytest.mark.parametrize("buffers", ["*", "c"])
+def test_a_rank_file_has_only_its_own_stage(fmt, buffers, tmp_path):
+    ckptreg.write(model(), tmp_path, fmt, layout="pp=2,dp=2", rules=STAGES, buffers=buffers)
+    files = sorted(tmp_path.glob("model_*"))
+    held = ["".join(kit.load_torch_save(kit.Location.of(file).open())) for file in files]
+    assert held == ["ac", "ac", "bc", "bc"]
+    assert not ckptreg.diff(model(), tmp_path).differences

@@ -15,6 +15,12 @@ from ckptreg.models.model import Model
 from ckptreg.notes import Note
 from ckptreg.pipeline.companions import without_earlier_output
 from ckptreg.pipeline.fit.abilities import within_abilities
+from ckptreg.pipeline.fit.stages import (
+    require_stage_counts,
+    with_embeddings_tied,
+    with_model_rules,
+    with_tied_state_on_both,
+)
 from ckptreg.pipeline.other_models.mapping import split_rules
 from ckptreg.pipeline.request import Request
 from ckptreg.plugin_errors import plugin_errors
@@ -36,7 +42,9 @@ class Fitted:
 def fit(model: Model, request: Request, settings: Settings, dry_run: bool) -> Fitted:
     location = Location.of(request.dst)
     unmetered = evolve(settings, progress=None)  # the total is not known yet
-    checkpoint = with_ties_settled(model.checkpoint, unmetered, compare=not dry_run)
+    has_stages = _goes_by_rules(request) and request.layout and "pp" in request.layout.axes
+    checkpoint = with_embeddings_tied(model.checkpoint) if has_stages else model.checkpoint
+    checkpoint = with_ties_settled(checkpoint, unmetered, compare=not dry_run)
     checkpoint = without_earlier_output(checkpoint, location)
     model = model.with_checkpoint(checkpoint)
 
@@ -52,6 +60,8 @@ def fit(model: Model, request: Request, settings: Settings, dry_run: bool) -> Fi
         keeps_layout=keeps_layout,
         model=model,
     )
+    if has_stages:
+        checkpoint = with_tied_state_on_both(checkpoint, target.layout)
     checkpoint = _with_input_warnings(checkpoint, asked, request)
     checkpoint = within_abilities(checkpoint, request, asked, keeps_layout)
     with plugin_errors(request.offer, f"plan {location}"):
@@ -67,6 +77,11 @@ def _with_input_warnings(checkpoint: Checkpoint, layout: Layout, request: Reques
     if source.origin and (missing := missing_weights(checkpoint)):
         notes.append(Note("warning", missing))
     return evolve(checkpoint, notes=(*notes, *layout.notes))
+
+
+def _goes_by_rules(request: Request) -> bool:
+    """Whether the writer takes any axes. One that lists its axes has its trainer's placement."""
+    return request.writer.abilities.axes is None
 
 
 def _target_layout(model: Model, asked: Layout, request: Request) -> Layout:
@@ -86,7 +101,10 @@ def _target_layout(model: Model, asked: Layout, request: Request) -> Layout:
         if rule.shape is None and not (given and rule.match.isdecimal())
     ]
     layout = evolve(asked, rules=(*given, *carried))
-    if layout.world_size > 1:
+    if _goes_by_rules(request) and layout.size("pp") * layout.size("ep") > 1:
+        require_stage_counts(given, layout)
+        layout = with_model_rules(model, layout, given)
+    elif layout.world_size > 1:
         # Data axes need no rule, so a damaged config does not stand in their way.
         with nullcontext() if layout.model_axes else suppress(DamagedError):
             layout = layout.with_rules(split_rules(model, layout))

@@ -8,7 +8,8 @@ from attrs import evolve, frozen
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Box, Checkpoint, Layout, Plan, PlannedFile, Shard, Target, Tensor
-from ckptreg_plugins.formats.dcp import conventions as names
+from ckptreg_plugins.formats.dcp import conventions as names, stages
+from ckptreg_plugins.formats.dcp.job_settings import settings_notes
 from ckptreg_plugins.formats.dcp.nesting import flattened
 
 _OWN_FILES = rf"({names.ACCELERATE_FOLDERS}/)?({kit.DCP_FILES})|{names.RANK_SAFETENSORS}|SUCCESS"
@@ -32,6 +33,13 @@ class DcpWriter(kit.Writer):
     Options = WriteOptions
     abilities = kit.Abilities(optimizer=True, extra=True, axes=None, adam="torch-by-key")
 
+    def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
+        saved = checkpoint.envelope.details.get(names.STAGES)
+        if not (saved and saved.series):
+            return checkpoint
+        layout = stages.layout_of(checkpoint, saved, target)
+        return kit.stages.in_joined_order(checkpoint, layout, ["pp"])
+
     def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
         advice: list[kit.Note] = []
         # The source's nesting is kept with its own names, and a template's with the template's.
@@ -44,7 +52,10 @@ class DcpWriter(kit.Writer):
             target = evolve(target, options=options)
         if not target.keeps_layout:
             checkpoint = _distributed(checkpoint, target.layout)
+            advice += settings_notes(checkpoint, target.layout)
         tree, notes = kit.tree_from_checkpoint(checkpoint, target)
+        if saved := checkpoint.envelope.details.get(names.STAGES):
+            tree = stages.divided(tree, checkpoint, saved, target)
 
         files, replaces = [], _OWN_FILES
         if wanted.meta_keys is not None:
@@ -78,7 +89,20 @@ def _distributed(checkpoint: Checkpoint, layout: Layout) -> Checkpoint:
         return Tensor.from_shards(tensor.dtype, tensor.shape, [on_rank_0])
 
     kit.require_rules(checkpoint, layout)
-    return kit.map_parameters(checkpoint, shard, whole)
+    if optimizer := checkpoint.optimizer:
+        state = {
+            key: {slot: kit.BlockMoment.of(v, f"{slot} of {key}") or v for slot, v in own.items()}
+            for key, own in optimizer.state.items()
+        }
+        checkpoint = evolve(checkpoint, optimizer=evolve(optimizer, state=state))
+    placed = kit.map_parameters(checkpoint, shard, whole)
+    # A tie is cut under its first name, but a tied head lies on the last stage.
+    apart = (
+        k for k in checkpoint.aliases if layout.rule_for(k).only_on and not layout.uncovered([k])
+    )
+    return evolve(
+        placed, model={**placed.model, **{k: shard(k, checkpoint.model[k]) for k in apart}}
+    )
 
 
 def _conventions(checkpoint: Checkpoint, options: WriteOptions) -> names.Conventions:

@@ -25,6 +25,10 @@ class SourceDetails:
     """How many dims the mesh had, if they had no names."""
     portable: bool = False
     slice_lengths: Mapping[object, Sequence[int]] = Factory(dict)
+    renumbered: tuple[str, ...] = ()
+    """The axes on which each rank counted its layers or experts from zero."""
+    empty_groups: bool = False
+    """Whether a stage's optimizer had a group without parameters."""
     fsdp_version: object = None
     folder_files: frozenset[str] = frozenset()
     """The side files that lay in verl's subfolder."""

@@ -53,6 +53,7 @@ class DTensorDecoder:
             mesh, placements, order = saved["mesh"], saved["placements"], saved.get("shard_order")
         else:
             (local, mesh, placements), shape, order = node.args, _unbound(node)[1]["shape"], None
+        local = kit.BlockMoment.of(local, name) or local
         if not isinstance(local, Tensor):
             raise kit.UnsupportedError(
                 f"{name} is a DTensor around {local!r}, not around a tensor."

@@ -34,13 +34,13 @@ class Encoder(ABC):
     def _new_mesh(self, root: Mesh, dims: Dims, rank: int, parent: Foreign | None) -> Foreign: ...
 
     @abstractmethod
-    def record(self, tensor: Tensor, local: Tensor, spec: Spec, rank: int) -> Foreign: ...
+    def record(self, tensor: Tensor, local: Tensor | Foreign, spec: Spec, rank: int) -> Foreign: ...
 
 
 class Native(Encoder):
     """The records that torch 2.13 itself saves."""
 
-    def record(self, tensor: Tensor, local: Tensor, spec: Spec, rank: int) -> Foreign:
+    def record(self, tensor: Tensor, local: Tensor | Foreign, spec: Spec, rank: int) -> Foreign:
         labels = spec.labels()
         strided = any(label and label.split_factor > 1 for label in labels)
         order: dict[int, tuple[int, ...]] = {}
@@ -94,7 +94,7 @@ class Native(Encoder):
 class Portable(Encoder):
     """Calls of torch's public API, which build the DTensor in the loading job's own version."""
 
-    def record(self, tensor: Tensor, local: Tensor, spec: Spec, rank: int) -> Foreign:
+    def record(self, tensor: Tensor, local: Tensor | Foreign, spec: Spec, rank: int) -> Foreign:
         placements = tuple(_call(kind, **fields) for kind, fields in map(_placement, spec.labels()))
         mesh = self.mesh(spec.root, spec.dims, 0)  # the call is the same on every rank
         strides = kit.row_major_strides(tensor.shape)

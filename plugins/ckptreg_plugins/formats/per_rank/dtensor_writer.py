@@ -13,6 +13,7 @@ from ckptreg_plugins.formats.per_rank.dtensor_encoding import Native, Portable
 from ckptreg_plugins.formats.per_rank.mesh import Mesh, Spec, Step
 from ckptreg_plugins.formats.per_rank.options import DTensorOptions
 from ckptreg_plugins.formats.per_rank.sharding import Sharded, Sharder
+from ckptreg_plugins.formats.per_rank.stage_writing import among_holders
 
 _FORMS = {
     "native": "torch 2.13 and 2.14; -w form=portable serves 2.6 and later",
@@ -21,15 +22,18 @@ _FORMS = {
 
 
 def plan(checkpoint: Checkpoint, target: Target) -> kit.Plan:
-    return writer.plan(checkpoint, target, _Sharder(SourceDetails.of(checkpoint), target))
+    return writer.plan(checkpoint, target, _Sharder(checkpoint, target))
 
 
 class _Sharder(Sharder):
     fsdp_version = 2
 
-    def __init__(self, saved: SourceDetails, target: Target) -> None:
+    def __init__(self, checkpoint: Checkpoint, target: Target) -> None:
         options: DTensorOptions = target.options
-        self._layout = evolve(target.layout, axes=target.layout.axes or {"dp": 1})
+        saved, self._staged = SourceDetails.of(checkpoint), target.layout
+        layout = among_holders(target.layout, checkpoint.model)
+        self._layout = evolve(layout, axes=layout.axes or {"dp": 1})
+        self._has_stages = "pp" in kit.stages.axes_of(target.layout, checkpoint.model)
         names = _names(self._layout, saved, options.mesh_dim_names)
         self._root = Mesh(names, tuple(self._layout.axes.values()))
         self._renames = options.mesh_dim_names is not None
@@ -54,6 +58,9 @@ class _Sharder(Sharder):
     def by_rule(self, tensor: Tensor, name: str, whole: bool) -> Sharded | Tensor:
         layout, axes = self._layout, list(self._layout.axes)
         splits = layout.placements(name, 0 if whole else tensor.ndim)
+        # A stage or an expert lives on a slice of the mesh, as in `mesh["dp"]`.
+        outside = {*self._staged.rule_for(name).only_on, *(["pp"] if self._has_stages else [])}
+        splits = {axis: split for axis, split in splits.items() if split or axis not in outside}
         if not splits:
             return tensor
         if not whole:
@@ -68,7 +75,26 @@ class _Sharder(Sharder):
     def _dtensor(self, tensor: Tensor, spec: Spec) -> Sharded:
         data = tensor.base if isinstance(tensor, kit.Parameter) else tensor
         cut = spec.cut(tensor.shape)
-        return Sharded(lambda rank: self._encoder.record(data, cut.local(data, rank), spec, rank))
+
+        def record(rank: int) -> kit.Foreign:
+            local = cut.local(data, rank)
+            saved = local.record if isinstance(local, kit.BlockMoment) else local
+            return self._encoder.record(data, saved, spec, rank)
+
+        if isinstance(data, kit.BlockMoment):
+            _require_blocks(data, cut)
+        return Sharded(record)
+
+
+def _require_blocks(moment: kit.BlockMoment, cut: kit.Cut) -> None:
+    """Refuse, before any file is planned, a cut that torchao's moment cannot follow."""
+    for rank in range(cut.layout.world_size):
+        if len(cut.boxes(rank)) > 1:
+            raise kit.UnsupportedError(
+                f"The slot {moment.label} is in blocks, and cannot be cut in sections. "
+                "Write dcp, or give --drop optimizer to lose its state."
+            )
+        cut.local(moment, rank)
 
 
 def _sections(split: kit.Split, tensor: Tensor, name: str) -> int:

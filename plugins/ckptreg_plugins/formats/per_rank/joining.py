@@ -7,7 +7,14 @@ from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Note, Tensor, TreeReadOptions, trees
-from ckptreg_plugins.formats.per_rank.local_shards import ByRank, LocalShards, RankInfo, joined
+from ckptreg_plugins.formats.per_rank.local_shards import (
+    ByRank,
+    LocalShards,
+    RankInfo,
+    joined,
+    joined_moment,
+)
+from ckptreg_plugins.formats.per_rank.stages import Stages, named_optimizer
 
 Held = Mapping[int, Any]
 """What each rank has at one place in the tree."""
@@ -28,8 +35,17 @@ class TreeJoiner:
             ranks[0], lambda n: Tensor.zeros(n.dtype, n.shape) if isinstance(n, LocalShards) else n
         )
         envelope = kit.checkpoint_from_tree(outline, self._options).envelope
-        self._model_path, self._optimizer_path = envelope.model_path, envelope.optimizer_path
+        self._model_path, self._order = envelope.model_path, options.param_names
+        self._optimizer_paths: list[trees.Path | None] = [
+            path for path, _, _ in envelope.optimizers
+        ] or [envelope.optimizer_path]
         self._models = self._at(self._model_path)
+        self._lists_names, self._had_positions = envelope.lists_param_names, False
+        self.stages = Stages.of(list(self._models.values())) if self._models else None
+        self.empty_groups = False
+        """Whether a stage's optimizer has a group without parameters."""
+        if self.stages:
+            self._use_global_names(self.stages)
 
     def local_shards_of(self, tensor: Tensor) -> ByRank | None:
         """What a tensor of the checkpoint was joined from, if it was not plain."""
@@ -42,37 +58,82 @@ class TreeJoiner:
 
     def checkpoint(self) -> Checkpoint:
         shared, rank_state = kit.separate_rank_state(self._ranks, self._join)
-        checkpoint = kit.checkpoint_from_tree(shared, self._options)
-        if self._has_stages():
-            if checkpoint.optimizer and checkpoint.envelope.integer_keys:
-                raise self._positional_stages_error()
-            message = "The ranks hold different parts of the model, as pipeline stages do."
-            self._notes.append(Note("warning", f"{message} They are joined into one."))
+        if self.stages and (path := self._model_path) is not None:
+            model = trees.get(shared, path)
+            order = [key for key in kit.stages.joined_names(self._models.values()) if key in model]
+            shared = trees.replaced(shared, path, trees.like(model, [(k, model[k]) for k in order]))
+        options = self._options
+        if self.slice_lengths and len(self._optimizer_paths) > 1:
+            # Only one optimizer's flat slices can be named, so the others stay each rank's own.
+            del self._optimizer_paths[1:]
+            self.slice_lengths.clear()
+            shared, rank_state = kit.separate_rank_state(self._ranks, self._join)
+            options = evolve(options, optimizer_key=trees.dotted(self._optimizer_paths[0] or ()))
+        checkpoint = kit.checkpoint_from_tree(shared, options)
+        if self.stages and checkpoint.optimizer:
+            by_position, listed = self._had_positions, self._lists_names
+            envelope = evolve(
+                checkpoint.envelope, integer_keys=by_position, lists_param_names=listed
+            )
+            checkpoint = evolve(checkpoint, envelope=envelope)
         return evolve(checkpoint, rank_state=rank_state, notes=(*checkpoint.notes, *self._notes))
+
+    def _use_global_names(self, stages: Stages) -> None:
+        """Rename each rank's model, and give all ranks' optimizers names and the same groups."""
+        ranks = list(self._ranks)
+        for rank in range(len(ranks)):
+            model = trees.get(ranks[rank], self._model_path or ())
+            renamed = trees.like(
+                model, [(stages.global_name(key, rank), value) for key, value in model.items()]
+            )
+            ranks[rank] = trees.replaced(ranks[rank], self._model_path or (), renamed)
+        for path in self._optimizer_paths:
+            saved = self._at(path)
+            if not saved or path is None:
+                continue
+            if "param_groups" not in saved[0]:  # torch's flattened form
+                for rank, tree in saved.items() if stages.renumbered else ():
+                    flat = kit.Optimizer.from_flat_tree(tree)
+                    flat = flat.rekeyed(lambda key: stages.global_name(key, rank))  # noqa: B023
+                    ranks[rank] = trees.replaced(ranks[rank], path, flat.to_flat_tree())
+                continue
+            named = [named_optimizer(tree, stages, r, self._order) for r, tree in saved.items()]
+            if len(parts := [each for each in named if each]) < len(named):
+                raise kit.UnsupportedError(
+                    f"The ranks of {self._folder} hold different parameters, and each numbers its "
+                    "own optimizer state. Give -r param_names=FILE with the whole model's names, "
+                    "save that state with get_state_dict, or read the model's files alone."
+                )
+            self._had_positions |= kit.Optimizer.from_tree(saved[0]).is_positional
+            self.empty_groups |= any(not g["params"] for each in parts for g in each.param_groups)
+            self._require_stages_in_step(parts)
+            groups = kit.stages.joined_groups(parts)
+            for rank, part in enumerate(parts):
+                tree = {"state": dict(part.state), "param_groups": groups, **part.extra}
+                ranks[rank] = trees.replaced(ranks[rank], path, tree)
+        self._ranks = ranks
+        self._models = self._at(self._model_path)
+
+    def _require_stages_in_step(self, parts: Sequence[kit.Optimizer]) -> None:
+        """Refuse stages from two saves. One expert may lag, so each rank's highest step counts."""
+        found = ([part.greatest_step(group) for group in part.param_groups] for part in parts)
+        steps = {rank: max(filter(None, own)) for rank, own in enumerate(found) if any(own)}
+        if odd := [rank for rank, step in steps.items() if step != steps[min(steps)]]:
+            raise kit.DamagedError(
+                f"In {self._folder} the optimizer of rank {kit.some(odd)} is at another step than "
+                f"that of rank {min(steps)}: the files are from two saves."
+            )
 
     def _at(self, path: trees.Path | None) -> Held:
         with kit.parsing(self._folder, "as one run's files"):
             ranks = [] if path is None else self._ranks
             return {rank: dict(trees.get(tree, path or ())) for rank, tree in enumerate(ranks)}
 
-    def _has_stages(self) -> bool:
-        names = [
-            {key for key, value in model.items() if isinstance(value, LocalShards)}
-            for model in self._models.values()
-        ]
-        return any(each != names[0] for each in names)
-
-    def _positional_stages_error(self) -> Exception:
-        return kit.UnsupportedError(
-            f"The ranks of {self._folder} hold different parameters, and each numbers its own "
-            "optimizer state. Save that with get_state_dict, or read the model's files alone."
-        )
-
     def _name(self, path: trees.Path) -> str:
         return f"{self._folder}: {trees.dotted(path)}"
 
     def _join(self, path: trees.Path, held: Held) -> Any:
-        if path == self._optimizer_path:
+        if path in self._optimizer_paths:
             return self._optimizer(path, held)
         in_model = bool(path) and path[:-1] == self._model_path
         if any(isinstance(node, LocalShards) for node in held.values()) or (
@@ -90,6 +151,8 @@ class TreeJoiner:
                     f"The ranks disagree on what {self._name(path)} is. Are they from two runs?"
                 )
         if isinstance(first, LocalShards):
+            if moment := joined_moment(held, self._name(path)):
+                return moment.record
             tensor = joined(held, self._name(path))
             self._joined[id(tensor)] = tensor, held
             return tensor
@@ -113,8 +176,6 @@ class TreeJoiner:
             groups = _joined_members({rank: saved["param_groups"] for rank, saved in held.items()})
             states = kit.by_key({rank: saved.get("state", {}) for rank, saved in held.items()})
             slots = {key: kit.by_key(ranks) for key, ranks in states.items()}
-        if self._has_stages() and any(isinstance(key, int) for key in states):
-            raise self._positional_stages_error()
         self._require_one_step(slots)
         places = self._slice_places(slots)
         state = {
@@ -156,7 +217,7 @@ class TreeJoiner:
         ]
         if not values or not all(isinstance(v, Tensor) and v.ndim == 1 for _, v in values):
             return None
-        model = self._models.get(0, {})
+        model = {key: value for own in self._models.values() for key, value in own.items()}
         if all(key in model and model[key].shape == value.shape for key, value in values):
             return None
         key = next((key for key, value in model.items() if isinstance(value, LocalShards)), None)

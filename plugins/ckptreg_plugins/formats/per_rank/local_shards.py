@@ -43,6 +43,15 @@ class LocalShards:
 ByRank = Mapping[int, LocalShards]
 
 
+def joined_moment(by_rank: ByRank, name: str) -> "kit.BlockMoment | None":
+    """The moment that the ranks' parts make up, if they are torchao's."""
+    held = [(rank, local) for rank, local in by_rank.items() if local.shards]
+    if not any(isinstance(local.shards[0][1], kit.BlockMoment) for _, local in held):
+        return None
+    shards = joined(by_rank, name).shards
+    return kit.BlockMoment.joined(held[0][1].shape, shards, name)
+
+
 def joined(by_rank: ByRank, name: str) -> Tensor:
     (first_rank, first), *_ = by_rank.items()
     for rank, local in by_rank.items():

@@ -40,6 +40,10 @@ class WriteOptions(kit.TreeWriteOptions):
         "The job's order of parameters within groups: model, a JSON list, or a checkpoint.",
         lambda given: () if given == "model" else kit.load_param_names(given),
     )
+    from_zero: tuple[str, ...] | None = kit.option(
+        None,
+        "pp, ep or both: each rank counts its layers or experts from 0. By default, as the source.",
+    )
     use_orig_params: bool | None = kit.option(
         None, "Save the optimizer in the flat slices of an FSDP1 job with this setting."
     )

@@ -24,7 +24,8 @@ def read(location: Location, options: ReadOptions) -> Checkpoint:
     sliced = bool(joiner.slice_lengths)
     form = fsdp1.form_options(checkpoint, sliced, options.schema, options.param_names)
     is_flat = sliced or fsdp1.has_flat_parameters(checkpoint)
-    checkpoint = fsdp1.with_flats_named(checkpoint, sliced, options.schema, options.param_names)
+    names = None if joiner.stages else options.param_names  # each stage has taken its own
+    checkpoint = fsdp1.with_flats_named(checkpoint, sliced, options.schema, names)
 
     tensors = list(trees.tensors(checkpoint.parts()))
     bases = ((path, t.base if isinstance(t, kit.Flat) else t) for path, t in tensors)
@@ -44,6 +45,8 @@ def read(location: Location, options: ReadOptions) -> Checkpoint:
         unnamed_dims=len(root.sizes) if root and root.names is None else None,
         portable=any(info.portable for info in infos),
         slice_lengths=joiner.slice_lengths,
+        renumbered=tuple(joiner.stages.renumbered) if joiner.stages else (),
+        empty_groups=joiner.empty_groups,
     )
     notes = [] if is_flat else kit.unused_options(options, ["schema"], "nothing was saved flat")
     if sliced and not any(kit.Flat.find(t) for path, t in tensors if path[0] == "optim"):
@@ -52,6 +55,9 @@ def read(location: Location, options: ReadOptions) -> Checkpoint:
             "Optimizer.load_state_dict takes under FSDP1, see -w use_orig_params."
         )
         notes.append(Note("info", message, about="optimizer"))
+    if joiner.stages:
+        layout, said = joiner.stages.placed(layout, checkpoint.envelope.model_names)
+        notes += said
     checkpoint = evolve(checkpoint, layout=layout, roles=_roles(checkpoint, layout))
     checkpoint = checkpoint.with_notes(*notes)
     if parts[0].is_verl:

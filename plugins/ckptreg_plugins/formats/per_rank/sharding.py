@@ -1,7 +1,7 @@
 """Which tensors of a checkpoint are sharded, and what each rank then saves."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from attrs import evolve, frozen
@@ -12,6 +12,7 @@ from ckptreg_plugins.formats.per_rank.details import SourceDetails
 from ckptreg_plugins.formats.per_rank.fsdp1_writing import Slices
 from ckptreg_plugins.formats.per_rank.local_shards import map_with_paths
 from ckptreg_plugins.formats.per_rank.source_layout import rule_name
+from ckptreg_plugins.formats.per_rank.stage_writing import among_holders
 
 
 @frozen(eq=False)
@@ -36,6 +37,16 @@ class Sharder(ABC):
     def by_rule(self, tensor: Tensor, name: str, whole: bool) -> Sharded | Tensor:
         """Place the tensor as the layout places `name`. With `whole`, on its mesh but uncut."""
 
+    def moment(self, moment: kit.BlockMoment, name: str) -> Sharded | Foreign:
+        """Place one of torchao's moments as its parameter is placed."""
+        placed = self.by_rule(moment, name, whole=False)
+        if isinstance(placed, Sharded) and self.fsdp_version == 1:
+            raise kit.UnsupportedError(
+                f"The slot {moment.label} is torchao's, which a ShardedTensor cannot hold. "
+                "Write dtensor or dcp, or give --drop optimizer to lose its state."
+            )
+        return placed if isinstance(placed, Sharded) else moment.record
+
 
 def with_shards(
     checkpoint: Checkpoint, target: Target, sharder: Sharder
@@ -43,10 +54,16 @@ def with_shards(
     """The checkpoint with a `Sharded` for each tensor that is not plain."""
     model, aliases = checkpoint.model, checkpoint.aliases
     places = SourceDetails.of(checkpoint).places
-    buffers, notes = _find_buffers(checkpoint, target.layout, target.options.buffers)
+    layout = among_holders(target.layout, model)
+    buffers, notes = _find_buffers(checkpoint, layout, target.options.buffers)
+    block_scales = set() if target.keeps_layout else set(_cut_scales(checkpoint, layout))
     shapes = {tensor.shape for tensor in model.values()}
 
     def place(path: trees.Path, tensor: Any) -> Any:
+        if path[0] == "optim" and (
+            moment := kit.BlockMoment.of(tensor, f"{path[-1]} of {path[1]}")
+        ):
+            return sharder.moment(moment, str(aliases.get(path[1], path[1])))
         if not isinstance(tensor, Tensor):
             return tensor
         shape, saved = places.get(path, (None, None))
@@ -57,6 +74,8 @@ def with_shards(
         kept = target.keeps_layout and saved is not None and shape == tensor.shape
         if kept and (as_saved := sharder.as_saved(tensor, saved)):
             return as_saved
+        if path[:2] + path[-1:] in block_scales:
+            return sharder.by_rule(tensor, owner or rule_name(path), whole=False)
         follows = owner is not None and model[owner].shape == tensor.shape
         if owner and follows and (tensor.ndim or path[-1] != "step"):
             return sharder.by_rule(tensor, owner, whole=False)
@@ -71,6 +90,26 @@ def with_shards(
     optimizer = optimizer and evolve(optimizer, state=placed["optim"])
     sharded = evolve(checkpoint, model=placed["model"], optimizer=optimizer, extra=placed["extra"])
     return sharded, notes
+
+
+def _cut_scales(checkpoint: Checkpoint, layout: Layout) -> Iterator[trees.Path]:
+    """bitsandbytes' scales that are cut as their parameters are, so that each rank gets its own."""
+    for key, saved in checkpoint.optimizer.state.items() if checkpoint.optimizer else ():
+        for slots in (saved, *(each for each in saved.values() if isinstance(each, dict))):
+            for slot, moment in kit.BlockMoment.in_slots(slots, str(key)).values():
+                cut = layout.cut(str(key), moment.shape)
+                if not cut.splits:
+                    continue
+                parts = [cut.local(moment, rank) for rank in range(layout.world_size)]
+                is_even = (
+                    len({part.shape for part in parts}) == 1 and not parts[0].numel % moment.block
+                )
+                if not is_even or any(s.dim or len(s.sections) > 1 for _, s in cut.splits):
+                    raise kit.UnsupportedError(
+                        f"The slot {slot} of {key} can follow only an even cut of dim 0. Write "
+                        "dcp, which keeps it whole, or give --drop optimizer to lose its state."
+                    )
+                yield "optim", key, slot
 
 
 def saved_by(node: Any, rank: int) -> Any:
@@ -96,7 +135,7 @@ def _find_buffers(
 ) -> tuple[set[str], list[Note]]:
     """The tensors that stay plain: FSDP shards only parameters, and refuses a mix-up."""
     model = checkpoint.model
-    stated = {name: layout.is_plain(name) for name in model}  # refuses what some ranks would lack
+    stated = {name: layout.is_plain(name) for name in model}
     if globs is not None:
         matches = kit.match_globs(globs, model, "-w buffers")
         return {checkpoint.aliases.get(name, name) for name in matches}, []

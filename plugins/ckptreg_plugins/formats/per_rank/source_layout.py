@@ -16,7 +16,13 @@ _AXES = {
     "replicate": ("replicate", "ddp", "dp_replicate", "hsdp_replicate"),
     "tp": ("tp", "tensor", "tensor_parallel", "model", "mp"),
     "ep": ("ep", "expert", "expert_parallel"),
+    "pp": ("pp", "pipe", "pipeline", "pipeline_parallel", "stage"),
 }
+
+
+def axis_named(mesh_dim: str) -> str:
+    word = mesh_dim.rpartition(".")[2].lower()
+    return next((axis for axis, words in _AXES.items() if word in words), mesh_dim)
 
 
 class SourceLayout:

@@ -15,6 +15,7 @@ from ckptreg_plugins.formats.per_rank import fsdp1_writing, naming
 from ckptreg_plugins.formats.per_rank.details import SourceDetails
 from ckptreg_plugins.formats.per_rank.options import WriteOptions
 from ckptreg_plugins.formats.per_rank.sharding import Sharder, saved_by, with_shards
+from ckptreg_plugins.formats.per_rank.stage_writing import counted_from_zero
 
 _HUGGING_FACE_FILES = re.compile(
     r"((generation_|preprocessor_)?config|tokenizer.*|special_tokens_map|added_tokens|vocab)\.json"
@@ -24,7 +25,8 @@ _DEVICE_TYPES = ("cpu", "cuda", "xpu", "mps", "hpu", "xla", "mtia", "npu", "mlu"
 
 
 def fit(checkpoint: Checkpoint, target: Target) -> Checkpoint:
-    checkpoint = _in_order(checkpoint, target)
+    staged = kit.stages.axes_of(target.layout, checkpoint.model)
+    checkpoint = kit.stages.in_joined_order(_in_order(checkpoint, target), target.layout, staged)
     if not _parts(checkpoint, target)[0].is_verl:
         return checkpoint
     inside = SourceDetails.of(checkpoint).folder_files
@@ -61,8 +63,23 @@ def plan(checkpoint: Checkpoint, target: Target, sharder: Sharder, flat: bool = 
     options = evolve(target.options, **own_files)
     tree, losses = kit.tree_from_checkpoint(sharded, evolve(target, options=options))
 
+    saved, staged = SourceDetails.of(checkpoint), kit.stages.axes_of(layout, checkpoint.model)
+    if staged and (slices or flat):
+        raise kit.UnsupportedError(f"FSDP1's flat forms cannot be written for {kit.some(staged)}.")
+    from_zero = _from_zero(target, saved, staged)
+    trained = map(str, checkpoint.optimizer.keys if checkpoint.optimizer else ())
+    held = kit.stages.names_by_stage(
+        layout, {*checkpoint.model, *trained} if staged else (), staged
+    )
+    stage_trees: dict[tuple[int, ...], Any] = {} if staged else {(): tree}
+
     def divided(rank: int) -> dict[naming.Part, Any]:
-        return naming.divided(parts, kit.with_rank_state(tree, checkpoint, rank))
+        if (stage := tuple(map(layout.coordinate(rank).__getitem__, staged))) not in stage_trees:
+            own = counted_from_zero(
+                kit.stages.part_with(sharded, held[stage], saved.empty_groups), from_zero
+            )
+            stage_trees[stage] = kit.tree_from_checkpoint(own, evolve(target, options=options))[0]
+        return naming.divided(parts, kit.with_rank_state(stage_trees[stage], checkpoint, rank))
 
     def segments(rank: int, part: naming.Part, name: str) -> list[kit.Segment]:
         return kit.plan_torch_save(saved_by(divided(rank)[part], rank), name=PurePath(name).stem)
@@ -82,7 +99,21 @@ def plan(checkpoint: Checkpoint, target: Target, sharder: Sharder, flat: bool = 
     patterns = dict.fromkeys(part.pattern for part in [*parts, *made])
     replaces = "|".join([*patterns, re.escape(naming.VERL_CONFIG)])
     notes += _unused(checkpoint, target, own_files, flat)
+    if staged:
+        message = (
+            f"The world size is {layout.world_size}, with the ranks in the order of {layout}. "
+            f"Each file has only that rank's part of {kit.some(staged)}."
+        )
+        notes.append(Note("info", message))
     return Plan(files, replaces=replaces, notes=(*notes, *sharder.notes, *losses))
+
+
+def _from_zero(target: Target, saved: SourceDetails, staged: list[str]) -> list[str]:
+    """The axes on which each rank counts its layers or experts from 0."""
+    given = target.options.from_zero
+    if unknown := set(given or ()) - {"pp", "ep"}:
+        raise kit.OptionError(f"from_zero takes pp and ep, not {kit.some(sorted(unknown))}.")
+    return [axis for axis in (saved.renumbered if given is None else given) if axis in staged]
 
 
 def _unused(
