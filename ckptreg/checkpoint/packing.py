@@ -1,7 +1,7 @@
 """Packing a checkpoint's parts into the nested dict that a training job saves."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -9,6 +9,7 @@ from attrs import Factory, evolve, frozen
 
 from ckptreg.checkpoint import trees
 from ckptreg.checkpoint.optimizer import Optimizer
+from ckptreg.checkpoint.several import Member, unchained
 from ckptreg.checkpoint.wrappers import moved_versions
 from ckptreg.errors import OptionError
 
@@ -23,6 +24,8 @@ class Envelope:
     model_path: trees.Path | None = None
     """Where the model sat in the saved tree: () is the top level, and None is unknown."""
     optimizer_path: trees.Path | None = None
+    optimizers: Sequence[Member] = ()
+    """The optimizers that were joined into one, if there were several. The first has that path."""
     key_order: tuple[Any, ...] = ()
     """The keys of the top level."""
     model_names: Mapping[str, str] = Factory(dict)
@@ -76,14 +79,28 @@ def pack(
             )
         tree = trees.like(model, {**model, **tree})
 
-    if optimizer:
-        saved = _pack_optimizer(optimizer, envelope, keep_wrappers)
-        if envelope.optimizer_path == () and not tree:
+    for place, own, form in saved_optimizers(optimizer, envelope) if optimizer else ():
+        saved = pack_optimizer(own, form, keep_wrappers)
+        if place == () and not tree:
             return saved
-        tree = trees.inserted(tree, envelope.optimizer_path or default_keys[1:], saved)
+        tree = trees.inserted(tree, place or default_keys[1:], saved)
     if tree.keys() == set(envelope.key_order) and len(tree) > len(model) * (not path):
         tree = trees.like(tree, ((key, tree[key]) for key in envelope.key_order))
     return tree
+
+
+def saved_optimizers(
+    optimizer: Optimizer, envelope: Envelope
+) -> list[tuple[trees.Path | None, Optimizer, Envelope]]:
+    """Each optimizer to save, with its place and form. Several that are moved become one."""
+    members = envelope.optimizers
+    is_in_place = members and members[0][0] == envelope.optimizer_path
+    if not is_in_place or sum(count for _, count, _ in members) != len(optimizer.param_groups):
+        return [(envelope.optimizer_path, optimizer, envelope)]
+    return [
+        (path, own, evolve(envelope, step_in_groups=envelope.step_in_groups and counts_steps))
+        for (path, _, counts_steps), own in zip(members, unchained(optimizer, members), strict=True)
+    ]
 
 
 def _model_dict(envelope: Envelope, entries: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +113,7 @@ def _model_dict(envelope: Envelope, entries: dict[str, Any]) -> dict[str, Any]:
     return ordered
 
 
-def _pack_optimizer(optimizer: Optimizer, envelope: Envelope, wrapped: bool) -> dict[str, Any]:
+def pack_optimizer(optimizer: Optimizer, envelope: Envelope, wrapped: bool) -> dict[str, Any]:
     if envelope.step_in_groups:
         optimizer = optimizer.with_step_in_groups()
     if wrapped:

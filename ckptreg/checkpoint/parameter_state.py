@@ -9,10 +9,13 @@ from typing import Any
 from attrs import evolve, frozen
 
 from ckptreg.checkpoint import trees
+from ckptreg.checkpoint.block_moments import BNB_WRAPPER
 from ckptreg.checkpoint.checkpoint import Checkpoint
+from ckptreg.checkpoint.compact_slots import compact_slots
 from ckptreg.checkpoint.optimizer import Optimizer
 from ckptreg.checkpoint.roles import Role
 from ckptreg.errors import UnsupportedError, some
+from ckptreg.notes import Note
 from ckptreg.tensor import Tensor
 
 _WAY_OUT = "--drop optimizer maps the weights alone, and loses the optimizer's state."
@@ -73,7 +76,7 @@ def put_together(checkpoint: Checkpoint, weights: Mapping[str, ParameterState]) 
         roles={name: weight.role for name, weight in weights.items() if weight.role},
         envelope=envelope,
         layout=checkpoint.layout and evolve(checkpoint.layout, rules=()),
-    )
+    ).with_notes(*_muon_notes(checkpoint, weights))
 
 
 def changed(
@@ -81,16 +84,25 @@ def changed(
 ) -> list[ParameterState]:
     """Apply `change` to the weights and to each slot of their shape. Scalars are copied."""
     first, sources = parts[0], tuple(dict.fromkeys(s for part in parts for s in part.sources))
-    if len({(p.group, None if p.slots is None else frozenset(p.slots)) for p in parts}) > 1:
+    if len({(p.group, p.slots is None) for p in parts}) > 1:
         raise UnsupportedError(
             f"{some(sources)} become one tensor, but differ in their optimizer group or in "
             f"having state. {_WAY_OUT}"
         )
+    saved = [_unnested(part.slots or {}) for part in parts]
+    if odd := {slot for own in saved for slot in own.keys() ^ saved[0].keys()}:
+        raise UnsupportedError(
+            f"{some(sources)} become one tensor, but differ in having state: not all have the "
+            f"slot {some(sorted(odd))}. {_WAY_OUT}"
+        )
     tensors = change([part.tensor for part in parts])
     slots: list[dict[str, Any]] = [{} for _ in tensors]
-    for slot in first.slots or ():
-        values = [(part.slots or {})[slot] for part in parts]
-        if all(
+    compact = compact_slots([p.tensor for p in parts], saved, change, len(tensors), some(sources))
+    for slot in saved[0]:
+        values = [own[slot] for own in saved]
+        if slot in compact:
+            results = compact[slot]
+        elif all(
             isinstance(value, Tensor) and value.shape == part.tensor.shape
             for value, part in zip(values, parts, strict=True)
         ):
@@ -108,11 +120,41 @@ def changed(
             )
         for own, result in zip(slots, results, strict=True):
             own[slot] = result
+    if isinstance(nested := (first.slots or {}).get(BNB_WRAPPER), dict):
+        slots = [_nested(own, nested) for own in slots]
     role = first.role if all(part.role == first.role for part in parts) else None
     return [
         ParameterState(tensor, None if first.slots is None else own, first.group, role, sources)
         for tensor, own in zip(tensors, slots, strict=True)
     ]
+
+
+def _unnested(slots: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(nested := slots.get(BNB_WRAPPER), dict):
+        return slots
+    return {**trees.without(dict(slots), (BNB_WRAPPER,)), **nested}
+
+
+def _nested(slots: Mapping[str, Any], inner: Mapping[str, Any]) -> dict[str, Any]:
+    outer = {slot: value for slot, value in slots.items() if slot not in inner}
+    return {**outer, BNB_WRAPPER: {slot: slots[slot] for slot in inner}}
+
+
+def _muon_notes(checkpoint: Checkpoint, weights: Mapping[str, ParameterState]) -> list[Note]:
+    groups = checkpoint.optimizer.param_groups if checkpoint.optimizer else ()
+    muons = {index for index, group in enumerate(groups) if "ns_steps" in group}
+    reshaped = [
+        name
+        for name, weight in weights.items()
+        if weight.group in muons
+        and weight.sources[0] in checkpoint.model
+        and weight.tensor.shape != checkpoint.model[weight.sources[0]].shape
+    ]
+    message = (
+        f"The matrices {some(reshaped, 3)} are fused, split or transposed. Muon's momentum is "
+        "exact, but it orthogonalizes each matrix as a whole, so its next steps will differ."
+    )
+    return [Note("warning", message, about="optimizer")] if reshaped else []
 
 
 def _own_copy(scalar: Tensor) -> Tensor:

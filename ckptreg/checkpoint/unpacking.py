@@ -1,7 +1,8 @@
 """Finding the model and the optimizer in the nested dict that a training job saved."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from attrs import evolve
@@ -9,12 +10,15 @@ from attrs import evolve
 from ckptreg.checkpoint import trees
 from ckptreg.checkpoint.optimizer import Optimizer, is_flat, is_nested
 from ckptreg.checkpoint.packing import MODEL_KEYS, Envelope
+from ckptreg.checkpoint.several import Member, chained
 from ckptreg.checkpoint.trees import Path
 from ckptreg.checkpoint.wrappers import unwrapped
 from ckptreg.errors import OptionError, UnsupportedError, nearest
 from ckptreg.notes import Note
 from ckptreg.tensor import Tensor
 
+_BLANK = Envelope()
+_form = attrgetter("integer_keys", "lists_param_names", "flat_optimizer")
 _DEEPEST = 3  # `app.model`, and `optimizer_states.0` under one more key
 
 
@@ -24,10 +28,11 @@ def unpack(
     """The inverse of `pack`: the model's entries, the optimizer, the extra state and the envelope.
 
     The model and the optimizer are looked for unless their keys are given. `notes` is added to.
+    The model's further optimizers join the first, unless a dotted key asks for one alone.
     """
     if not isinstance(tree, dict):
         raise UnsupportedError(f"Expected a state dict, but what was saved is {tree!r:.80}.")
-    key_order, saved_optimizer = tuple(tree), None
+    key_order, saved_optimizer, whole = tuple(tree), None, tree
     place = _find_optimizer(tree) if optimizer_key is None else _resolve(tree, optimizer_key)
     if place is not None:
         saved_optimizer = trees.get(tree, place)
@@ -54,7 +59,56 @@ def unpack(
     optimizer = None
     if saved_optimizer is not None:
         optimizer, envelope = _unpack_optimizer(saved_optimizer, names, envelope, notes)
+    if optimizer and place and not isinstance(optimizer_key, str):
+        optimizer, envelope = _with_others(optimizer, envelope, whole, names)
+        for removed, (other, _, _) in enumerate(envelope.optimizers[1:], 1):
+            tree = trees.without(tree, _moved_up(other, envelope.optimizers[:removed]))
     return {names[key]: value for key, value in saved.items()}, optimizer, dict(tree), envelope
+
+
+def _with_others(
+    first: Optimizer, envelope: Envelope, tree: dict[Any, Any], model_names: Mapping[str, str]
+) -> tuple[Optimizer, Envelope]:
+    """Join the optimizers that have the first one's form, and other parameters of the model."""
+    place, model = envelope.optimizer_path or (), set(model_names.values())
+    found, forms, keys = [first], {place: envelope}, set(first.keys)
+    places = [path for path, node in _dicts(tree) if _is_optimizer(node) and _is_removable(path)]
+    for path in places[places.index(place) + 1 :] if place in places and _is_whole(first) else ():
+        other, form = _unpack_optimizer(trees.get(tree, path), model_names, _BLANK, [])
+        if first.is_positional:  # only the count can show that they are another model's
+            count = sum(len(each.keys) for each in [*found, other])
+            fits = path[:-1] == place[:-1] and count <= len(model)
+        else:
+            fits = keys.isdisjoint(other.keys) and (not model or model >= {*keys, *other.keys})
+        is_alike = _form(form) == _form(envelope) and other.is_positional == first.is_positional
+        if fits and is_alike and _is_whole(other) and not other.extra:
+            found.append(other)
+            forms[path] = form
+            keys.update(other.keys)
+    if len(found) == 1:
+        return first, envelope
+    pairs = zip(forms.items(), found, strict=True)
+    return chained(found), evolve(
+        envelope,
+        optimizers=tuple((at, len(each.param_groups), f.step_in_groups) for (at, f), each in pairs),
+        optimizer_names={k: v for form in forms.values() for k, v in form.optimizer_names.items()},
+        step_in_groups=any(form.step_in_groups for form in forms.values()),
+    )
+
+
+def _is_whole(optimizer: Optimizer) -> bool:
+    """Whether its groups list all of its parameters, and any positions count from 0."""
+    listed = [key for group in optimizer.param_groups for key in group["params"]]
+    return optimizer.keys == listed and (
+        not optimizer.is_positional or listed == list(range(len(listed)))
+    )
+
+
+def _moved_up(path: Path, removed: Sequence[Member]) -> Path:
+    """A path, after earlier entries of its list have been taken out."""
+    if not isinstance(path[-1], int):
+        return path
+    return (*path[:-1], path[-1] - sum(other[:-1] == path[:-1] for other, _, _ in removed))
 
 
 def _unpack_optimizer(
