@@ -48,8 +48,8 @@ def joined(
     if stages and any(map(_is_positional, (node for _, node in trees.walk(tree)))):
         message = (
             f"{stages[0].key_of(0)} is one of {stages[0].count} pipeline stages, but they cannot "
-            "be joined: the optimizer has only positions. One stage is taken for the model, and the "
-            "others stay as they are. Save with get_state_dict to change the stages."
+            "be joined: the optimizer has only positions. One stage is taken for the model, and "
+            "the others stay as they are. Save with get_state_dict to change the stages."
         )
         return tree, SavedStages(), [Note("warning", message)]
     for series in stages:
