@@ -198,3 +198,13 @@ def merged(base: Mapping[Any, Any], over: Mapping[Any, Any]) -> dict[Any, Any]:
         if isinstance(base[key], dict) and isinstance(over[key], dict):
             both[key] = merged(base[key], over[key])
     return like(base, both)
+
+
+def replaced(tree: Any, path: Path, node: Any) -> Any:
+    """`tree` with `node` in place of the one at `path`."""
+    if not path:
+        return node
+    inner = replaced(tree[path[0]], path[1:], node)
+    if isinstance(tree, dict):
+        return like(tree, {**tree, path[0]: inner})
+    return type(tree)([*tree[: path[0]], inner, *tree[path[0] + 1 :]])

@@ -8,12 +8,13 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
-from attrs import Factory, frozen
+from attrs import Factory, evolve, frozen
 
 from ckptreg import limits
 from ckptreg.checkpoint import Foreign, trees
 from ckptreg.containers.bounds import checked_tree, read_header
 from ckptreg.containers.dcp_items import TensorItem, load_item
+from ckptreg.containers.dcp_moments import with_moment_records
 from ckptreg.containers.faults import parsing
 from ckptreg.containers.unpickler import loads
 from ckptreg.errors import DamagedError, NotFoundError, UnsupportedError, some
@@ -70,7 +71,8 @@ def load_dcp(folder: Location) -> DcpContents:
     for file, metadata in zip(files, folder.map(_load_metadata, files), strict=True):
         with parsing(file, "DCP metadata"):
             index.add(metadata.attributes, file.open())
-    return index.contents(world_size=1 + max(ranks, default=0))
+    contents = index.contents(world_size=1 + max(ranks, default=0))
+    return evolve(contents, entries=with_moment_records(contents.entries))
 
 
 @lru_cache(maxsize=4096)

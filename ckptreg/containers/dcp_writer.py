@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ckptreg.checkpoint import Foreign, Global, Size
+from ckptreg.checkpoint.block_moments import BlockMoment
 from ckptreg.containers.dcp import DcpContents
 from ckptreg.containers.pickler import dumps, unsupported
 from ckptreg.containers.torch_save import plan_torch_save
@@ -38,6 +39,7 @@ def plan_dcp(contents: DcpContents, prefix: str = "") -> list[PlannedFile]:
     files = [_DataFile(f"__{rank}_0.distcp") for rank in range(contents.world_size)]
     entries, places = {}, {}
     for key, value in contents.entries.items():
+        value = BlockMoment.of(value, key) or value
         if not isinstance(value, Tensor):
             entries[key] = Global(_METADATA, "BytesStorageMetadata").instance()
             places[_Index(key)] = files[0].add(plan_torch_save(value))
@@ -45,7 +47,8 @@ def plan_dcp(contents: DcpContents, prefix: str = "") -> list[PlannedFile]:
         chunks: list[Box] = []
         for box, data, ranks in _chunks(value):
             file = min([files[rank] for rank in ranks] or files, key=attrgetter("size"))
-            places[_Index(key, len(chunks), box.offsets)] = file.add(data)
+            item = plan_torch_save(data.record) if isinstance(data, BlockMoment) else data
+            places[_Index(key, len(chunks), box.offsets)] = file.add(item)
             chunks.append(box)
         state = {"properties": _properties(value.dtype), "size": Size(value.shape)}
         entries[key] = Global(_METADATA, "TensorStorageMetadata").instance(

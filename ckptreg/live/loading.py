@@ -4,11 +4,12 @@ Each rank reads its own shards straight from the files. The ranks exchange nothi
 before anything is changed, and once at the end.
 """
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from ckptreg.checkpoint import Flat
 from ckptreg.checkpoint.torch_trees import real_tree
@@ -17,7 +18,8 @@ from ckptreg.errors import some
 from ckptreg.live import job
 from ckptreg.live.load_plan import LoadPlan, fills_of, lossy_casts, run_fills
 from ckptreg.live.model import LiveModel
-from ckptreg.live.optimizer_loading import plan_optimizer
+from ckptreg.live.optimizer import LiveOptimizer
+from ckptreg.live.optimizer_loading import for_one_optimizer, plan_optimizers
 from ckptreg.live.scheduler import plan_scheduler
 from ckptreg.tensor import Tensor
 from ckptreg.tensor.local_shards import LocalShards
@@ -31,7 +33,7 @@ _LARGEST_EXTRA = 1 << 20
 def load_into(
     path: job.Loadable,
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | Mapping[Any, Optimizer] | None = None,
     scheduler: Any = None,
     *,
     strict: bool = True,
@@ -50,8 +52,12 @@ def load_into(
         checkpoint = job.open_on_ranks(path, options, ranks, settings, live.shapes)
         plan.warnings += warnings_of(checkpoint)
         saved = {**checkpoint.model, **checkpoint.module_state}
-        if optimizer is not None:
-            saved |= plan_optimizer(optimizer, live, checkpoint, plan)
+        if isinstance(optimizer, Mapping | Sequence):
+            several = optimizer.values() if isinstance(optimizer, Mapping) else optimizer
+            saved |= plan_optimizers(list(several), live, checkpoint, plan)
+        elif optimizer is not None:
+            checkpoint = for_one_optimizer(checkpoint, LiveOptimizer(optimizer, live))
+            saved |= plan_optimizers([optimizer], live, checkpoint, plan)
         _plan_model(live, saved, plan, settings)
         extra = job.extra_of_rank(checkpoint, ranks, plan.warnings)
         if scheduler is not None:

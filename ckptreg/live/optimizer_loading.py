@@ -17,8 +17,12 @@ from ckptreg.checkpoint import (
     step_count,
     trees,
 )
+from ckptreg.checkpoint.block_moments import BlockMoment
+from ckptreg.checkpoint.one_optimizer import with_one_optimizer
+from ckptreg.checkpoint.packing import saved_optimizers
 from ckptreg.checkpoint.torch_trees import real_tree
 from ckptreg.errors import some
+from ckptreg.live.block_moments import block_moment, local_part
 from ckptreg.live.load_plan import LoadPlan
 from ckptreg.live.model import LiveModel
 from ckptreg.live.optimizer import LiveOptimizer, is_elementwise
@@ -35,17 +39,44 @@ _FROM_THE_WEIGHT = object()
 """Stands for a master that is copied from its weight, once that is loaded."""
 
 
-def plan_optimizer(
-    optimizer: torch.optim.Optimizer, model: LiveModel, checkpoint: Checkpoint, plan: LoadPlan
+def plan_optimizers(
+    optimizers: Sequence[torch.optim.Optimizer],
+    model: LiveModel,
+    checkpoint: Checkpoint,
+    plan: LoadPlan,
 ) -> dict[str, Tensor]:
-    """Add the optimizer to `plan`. Return the masters to load in place of the rounded weights."""
-    live = LiveOptimizer(optimizer, model)
+    """Add the optimizers to `plan`. Return the masters to load in place of the rounded weights."""
+    lives = [LiveOptimizer(optimizer, model) for optimizer in optimizers]
     if checkpoint.optimizer is None:
         plan.missing.append("an optimizer")
         return {}
-    if (saved := _keyed_by_name(checkpoint.optimizer, live, model, plan)) is None:
+    if (saved := _keyed_by_name(checkpoint.optimizer, lives, model, plan)) is None:
         return {}
-    kind = OptimizerKind(optimizer, saved, checkpoint.envelope)
+    own = {name for live in lives for name in live.names(*live.parameters)}
+    plan.unexpected += [f"optim/{key}" for key in saved.state if key not in own]
+    masters: dict[str, Tensor] = {}
+    for live in lives:
+        masters |= _plan_optimizer(live, saved, model, checkpoint, plan)
+    return masters
+
+
+def for_one_optimizer(checkpoint: Checkpoint, live: LiveOptimizer) -> Checkpoint:
+    """Of several saved optimizers, take the one that is `live`, unless `live` spans them."""
+    sizes, names = list(map(len, live.groups)), set(live.names(*live.parameters))
+    saved = (
+        saved_optimizers(checkpoint.optimizer, checkpoint.envelope) if checkpoint.optimizer else []
+    )
+    for index, (_, each, _) in enumerate(saved if len(saved) > 1 else ()):
+        has_sizes = [len(group["params"]) for group in each.param_groups] == sizes
+        if has_sizes if each.is_positional else names <= set(each.keys):
+            return with_one_optimizer(checkpoint, index)
+    return checkpoint
+
+
+def _plan_optimizer(
+    live: LiveOptimizer, saved: Optimizer, model: LiveModel, checkpoint: Checkpoint, plan: LoadPlan
+) -> dict[str, Tensor]:
+    kind = OptimizerKind(live.optimizer, saved, checkpoint.envelope)
     saved = saved.with_steps_settled().with_master_slots()
     _Loader(live, saved, kind, plan).add_to_plan()
     if remainders(saved) and not kind.master_slot:
@@ -66,14 +97,14 @@ def plan_optimizer(
 
 
 def _keyed_by_name(
-    saved: Optimizer, live: LiveOptimizer, model: LiveModel, plan: LoadPlan
+    saved: Optimizer, lives: Sequence[LiveOptimizer], model: LiveModel, plan: LoadPlan
 ) -> Optimizer | None:
     """Key `saved` by the first name of each of the model's parameters, or record why not."""
     if not saved.is_positional:
         first = {name: names[0] for names in model.tied_names() for name in names}
         return saved.rekeyed(lambda name: first.get(name, name))
-    names = [live.names(*parameters) for parameters in live.groups]
-    if any(len(live.members(parameter)) > 1 for parameter in live.parameters):
+    names = [live.names(*parameters) for live in lives for parameters in live.groups]
+    if any(len(live.members(parameter)) > 1 for live in lives for parameter in live.parameters):
         # Flat parameters come unit by unit. FSDP, too, takes positions for the model's order.
         order = {name: index for index, name in enumerate(model.entries)}
         names = [sorted(group, key=order.__getitem__) for group in names]
@@ -100,8 +131,7 @@ class _Loader:
 
     def add_to_plan(self) -> None:
         live, saved, plan = self.live, self.saved, self.plan
-        own, known = set(live.names(*live.parameters)), set(saved.keys)
-        plan.unexpected += [f"optim/{key}" for key in saved.state if key not in own]
+        known = set(saved.keys)
         group_of = {key: group for group in saved.param_groups for key in group["params"]}
         state, groups, position = {}, [], 0
         for index, group in enumerate(live.optimizer.param_groups):
@@ -176,9 +206,16 @@ class _Loader:
             is_scalar = not isinstance(first, Tensor) or not first.ndim or slot == "step"
             if slot in (MASTER, MASTER_PARAM) or (slot == "step" and not kind.step_in_slots):
                 continue
-            if is_elementwise(slot, first, shards.shape):
+            if moment := BlockMoment.of(first, f"{slot} of {names[0]}"):
+                slots[slot] = block_moment(
+                    moment, self.live.optimizer, parameter, slot == "exp_avg", plan
+                )
+            elif "qmap1" in states[0] and not shards.distributed:  # bitsandbytes' codes and tables
+                slots[slot] = real_tree(first)
+            elif is_elementwise(slot, first, shards.shape):
                 dtype = kind.slot_dtype(parameter, old)
                 is_reusable = is_elementwise(slot, old, parameter.shape) and old.dtype == dtype
+                is_reusable = is_reusable and not hasattr(local_part(old), "codes")
                 slots[slot] = old if is_reusable else torch.zeros_like(parameter, dtype=dtype)
                 self._fill(parameter, slot, [state[slot] for state in states], slots[slot])
             elif is_scalar:

@@ -1,5 +1,6 @@
 """The last stage of `convert`: the report of what it did."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,6 +39,10 @@ class Report:
         return sum(self.files.values())
 
     @property
+    def world_size(self) -> int:
+        return math.prod(self.layout.values())
+
+    @property
     def warnings(self) -> list[str]:
         """What `strict` would have refused: doubts, and all that was dropped unasked."""
         return warnings_in(self.notes)
@@ -50,6 +55,7 @@ class Report:
             "notes": notes,
             "warnings": self.warnings,
             "nbytes": self.nbytes,
+            "world_size": self.world_size,
         }
 
 

@@ -11,6 +11,7 @@ from ckptreg.checkpoint import Checkpoint
 from ckptreg.containers.faults import parsing
 from ckptreg.errors import UnsupportedError
 from ckptreg.layout import Rule
+from ckptreg.layout.rules import layer_lists
 from ckptreg.plan import PlannedFile
 from ckptreg.reading.rules_file import load_rules, rule_table
 from ckptreg.storage.location import Location
@@ -53,7 +54,7 @@ class Sidecar:
         """The file to write, unless there is nothing to say."""
         if not (self.aliases or self.rules or self.convention):
             return []
-        version = _VERSION if any(rule.only_on for rule in self.rules) else 1
+        version = _VERSION if any(rule.only_on or layer_lists(rule) for rule in self.rules) else 1
         saved: dict[str, Any] = {"version": version, "format": self.format}
         saved["aliases"] = dict(self.aliases)
         saved["rules"] = [

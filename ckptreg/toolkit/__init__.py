@@ -15,6 +15,7 @@ from ckptreg.checkpoint import (
     step_tensor,
 )
 from ckptreg.checkpoint.adam import ADAMW_DEFAULTS
+from ckptreg.checkpoint.block_moments import BlockMoment
 from ckptreg.checkpoint.foreign import settings_of
 from ckptreg.checkpoint.globs import match_globs
 from ckptreg.checkpoint.renaming import rename_parameters
@@ -76,7 +77,7 @@ from ckptreg.tensor import (
     chunk,
     row_major_strides,
 )
-from ckptreg.toolkit import trees
+from ckptreg.toolkit import stages, trees
 from ckptreg.toolkit.choosing import find_save, only_one
 from ckptreg.toolkit.families import architecture_rules, config_file
 from ckptreg.toolkit.flat import (
@@ -117,6 +118,7 @@ __all__ = [
     "SAFETENSORS_FILES",
     "Abilities",
     "Architecture",
+    "BlockMoment",
     "Box",
     "CallbackFile",
     "Checkpoint",
@@ -229,6 +231,7 @@ __all__ = [
     "shared_step",
     "side_json",
     "some",
+    "stages",
     "step_count",
     "step_tensor",
     "subclass_of",

@@ -8,6 +8,8 @@ from attrs import evolve, frozen
 
 from ckptreg.checkpoint import Checkpoint, Envelope, Flat, Optimizer, trees
 from ckptreg.checkpoint.key_order import order_is_evidence
+from ckptreg.checkpoint.one_optimizer import with_one_optimizer
+from ckptreg.checkpoint.packing import saved_optimizers
 from ckptreg.checkpoint.wrappers import unwrapped
 from ckptreg.contract import Target
 from ckptreg.errors import OptionError
@@ -110,6 +112,9 @@ def with_param_names(checkpoint: Checkpoint, names: Sequence[str] | None) -> Che
     if not (optimizer and optimizer.is_positional):
         why = "the optimizer has names of its own" if optimizer else "no optimizer was read"
         return checkpoint.with_notes(Note("warning", f"param_names is not used: {why}."))
+    first = saved_optimizers(optimizer, checkpoint.envelope)[0][1]
+    if len(names) == len(first.keys) < len(optimizer.keys):  # they name only the first of several
+        checkpoint, optimizer = with_one_optimizer(checkpoint, 0), first
     if isinstance(names, _CheckpointNames):
         _require_same_order(optimizer, names)
     elif _looks_sorted(names, checkpoint):
@@ -173,7 +178,12 @@ def _wanted(saved: Envelope, options: TreeWriteOptions) -> Envelope:
     if options.model_key is not None:
         changes["model_path"] = _path(options.model_key)
     if options.optimizer_key is not None:
-        changes["optimizer_path"] = _path(options.optimizer_key)
+        path, first = _path(options.optimizer_key), saved.optimizers and saved.optimizers[0][0]
+        if not (path and first and first[: len(path)] == path):  # several stay in their container
+            changes["optimizer_path"] = path
+    if saved.optimizers and options.flatten_optimizer and not saved.flat_optimizer:
+        changes["optimizers"] = ()
+        changes["optimizer_path"] = _path(options.optimizer_key or "optimizer")
     if options.optimizer_by is not None:
         changes["integer_keys"] = options.optimizer_by == "positions"
         changes["flat_optimizer"] = saved.flat_optimizer and not changes["integer_keys"]

@@ -103,7 +103,7 @@ class Verifier:
                 hints[name] = asked
             elif (path := places[name]) is not None:
                 hints[name] = trees.dotted(path)
-        if not self._expected.optimizer:
+        if not self._expected.optimizer or envelope.optimizers:  # a key would pick one of several
             hints.pop("optimizer_key", None)
         if hints:
             yield {**hints, **given}

@@ -12,6 +12,7 @@ from tests.docs.pages import ROOT, Page
 from tests.support import tokenizers
 from tests.support.corpus import Case
 from tests.support.llama import meta_weights, save_meta
+from tests.support.mixtures import mixture
 from tests.support.models import small_model
 
 
@@ -123,6 +124,7 @@ _BY_NAME = {
     "run/checkpoint_last": _metaseq,
     "new/template": _opt_template,
     "run/global_step900": partial(_run, fmt="deepspeed"),
+    "moe_run": lambda path: ckptreg.write(mixture(), path, "dcp"),
     "deepspeed_run": _corpus("deepspeed-zero2-bf16-w3"),
     "global_step_90/actor": _corpus("ranks-dtensor-fsdp2"),
     "ranks8": _corpus("ranks-shardedtensor"),

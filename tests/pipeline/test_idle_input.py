@@ -17,7 +17,7 @@ MODEL = {
     "block.wk.weight": torch.ones(4, 2),
 }
 REST = {"*": {"tp": "replicate"}}
-LLAMA_RULES, DOMAIN_RULES, _ = map(tomllib.loads, Page(ROOT / "docs/layouts.md").blocks("toml"))
+LLAMA_RULES, DOMAIN_RULES, *_ = map(tomllib.loads, Page(ROOT / "docs/layouts.md").blocks("toml"))
 
 
 def warnings(model, tmp_path, **options):

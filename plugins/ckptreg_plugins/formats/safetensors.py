@@ -103,7 +103,11 @@ def _restored(tensors: dict[str, Tensor], entry: str | None, location: Location)
         extra=dict(state["extra"].items()),
         module_state=dict(state["module_state"].items()),
         aliases=dict(saved["aliases"].items()),
-        envelope=evolve(checkpoint.envelope, **{key: state["envelope"][key] for key in _ENVELOPE}),
+        envelope=evolve(
+            checkpoint.envelope,
+            optimizers=tuple(state["envelope"].get("optimizers", ())),
+            **{key: state["envelope"][key] for key in _ENVELOPE},
+        ),
     )
 
 
@@ -147,6 +151,8 @@ def _state_metadata(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> Mappi
     if not (any(state.values()) or checkpoint.aliases or checkpoint.envelope.model_path):
         return {}
     state["envelope"] = {key: getattr(checkpoint.envelope, key) for key in _ENVELOPE}
+    if checkpoint.envelope.optimizers:
+        state["envelope"]["optimizers"] = checkpoint.envelope.optimizers
     if checkpoint.envelope.key_order == tuple(checkpoint.envelope.model_names.values()):
         state["envelope"]["key_order"] = ()  # the header has that order already
 

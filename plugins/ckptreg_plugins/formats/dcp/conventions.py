@@ -3,6 +3,7 @@
 from attrs import frozen
 
 NAME = "dcp"
+STAGES = "dcp-stages"  # the key of the envelope's details
 META = "meta.pt"
 SUCCESS = "SUCCESS"
 RANK_SAFETENSORS = r"shard-(?P<rank>\d{1,7})-model-(?P<part>\d+)-of-\d+\.safetensors"

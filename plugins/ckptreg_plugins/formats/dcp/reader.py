@@ -7,7 +7,7 @@ from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Confidence, DcpContents, Location, Match
-from ckptreg_plugins.formats.dcp import conventions as names
+from ckptreg_plugins.formats.dcp import conventions as names, stage_groups, stages
 from ckptreg_plugins.formats.dcp.nesting import nested
 from ckptreg_plugins.formats.dcp.rank_safetensors import load_rank_safetensors
 
@@ -49,7 +49,9 @@ class DcpReader(kit.Reader):
             tree = tree | saved if tree else saved
 
         meta, side_files = _meta(folder, tree)
+        tree, saved_stages, joins = stages.joined(tree, options)
         checkpoint = kit.checkpoint_from_tree(kit.trees.merged(tree, meta or {}), options)
+        checkpoint = stage_groups.mended(checkpoint).with_notes(*joins)
         markers = [file.open() for file in folder.children(names.SUCCESS) if file.is_file()]
         conventions = names.Conventions(
             meta_keys=None if meta is None else tuple(meta),
@@ -60,7 +62,9 @@ class DcpReader(kit.Reader):
             checkpoint,
             layout=kit.Layout({"dp": world_size}),
             side_files=side_files,
-            envelope=evolve(checkpoint.envelope, details={names.NAME: conventions}),
+            envelope=evolve(
+                checkpoint.envelope, details={names.NAME: conventions, names.STAGES: saved_stages}
+            ),
             notes=(*notes, *checkpoint.notes),
         )
         return kit.with_side_files(checkpoint, folder)

@@ -10,6 +10,7 @@ from ckptreg_plugins.formats.per_rank.details import Boxes, SourceDetails
 from ckptreg_plugins.formats.per_rank.mesh import Spec
 from ckptreg_plugins.formats.per_rank.sharded_tensor_pickle import Encoder
 from ckptreg_plugins.formats.per_rank.sharding import Sharded, Sharder
+from ckptreg_plugins.formats.per_rank.stage_writing import among_holders, process_groups
 
 _DEVICES_A_NODE = 8
 
@@ -22,21 +23,22 @@ def plan(checkpoint: Checkpoint, target: Target) -> kit.Plan:
     elif not devices[0].startswith(f"{kind}:"):
         devices = [f"{kind}:{index}" for index in range(_DEVICES_A_NODE)]
     flat = target.options.local_state_dict
-    return writer.plan(checkpoint, target, _Sharder(target.layout, devices), flat)
+    layout = among_holders(target.layout, checkpoint.model)
+    groups = process_groups(target.layout, checkpoint.model)
+    return writer.plan(checkpoint, target, _Sharder(layout, groups, devices), flat)
 
 
 class _Sharder(Sharder):
-    """A ShardedTensor has no replicas, so each index of `replicate` is a process group."""
+    """A ShardedTensor has no replicas, so each replica and each stage is a process group."""
 
     fsdp_version = 1
 
-    def __init__(self, layout: Layout, devices: Sequence[str]) -> None:
+    def __init__(self, layout: Layout, groups: Sequence[int], devices: Sequence[str]) -> None:
         self._layout, self._devices = layout, devices
-        self._groups: list[list[int]] = [[] for _ in range(layout.size("replicate"))]
+        self._groups: list[list[int]] = [[] for _ in range(max(groups) + 1)]
         self._places: list[tuple[int, int]] = []
         """For each rank, its group and its rank in that."""
-        for rank in range(layout.world_size):
-            group = layout.coordinate(rank).get("replicate", 0)
+        for rank, group in enumerate(groups):
             self._places.append((group, len(self._groups[group])))
             self._groups[group].append(rank)
 
