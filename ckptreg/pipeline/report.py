@@ -1,6 +1,7 @@
 """The last stage of `convert`: the report of what it did."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -45,6 +46,10 @@ class Report(Summarized):
         return sum(self.files.values())
 
     @property
+    def world_size(self) -> int:
+        return math.prod(self.layout.values())
+
+    @property
     def warnings(self) -> list[str]:
         """What `strict` would have refused: doubts, and all that was dropped unasked."""
         return warnings_in(self.notes)
@@ -57,6 +62,7 @@ class Report(Summarized):
             "notes": notes,
             "warnings": self.warnings,
             "nbytes": self.nbytes,
+            "world_size": self.world_size,
         }
 
     def __repr__(self) -> str:

@@ -48,7 +48,7 @@ def _from_dict(tree: dict[Any, Any], options: TreeReadOptions) -> Checkpoint:
         path = next((path for path in found if trees.dotted(path) == options.model_key), None)
     if path is None:
         return checkpoint_from_tree(tree, options)
-    tree = _replaced(tree, path, modules.state_dict(found[path]))
+    tree = trees.replaced(tree, path, modules.state_dict(found[path]))
     checkpoint = _from_module(tree, found[path], evolve(options, model_key=trees.dotted(path)))
     others = [trees.dotted(other) for other in found if other != path]
     if others and options.model_key is None:
@@ -105,12 +105,6 @@ def _role(tensor: Tensor) -> Role:
     return Role("trained" if tensor.requires_grad else "frozen")
 
 
-def _replaced(tree: Any, path: trees.Path, node: Any) -> Any:
-    if not path:
-        return node
-    return trees.like(tree, {**tree, path[0]: _replaced(tree[path[0]], path[1:], node)})
-
-
 def object_from_checkpoint(
     checkpoint: Checkpoint, target: Target, default_keys: tuple[str, str] = ("model", "optimizer")
 ) -> tuple[Any, list[Note]]:
@@ -122,7 +116,7 @@ def object_from_checkpoint(
         return tree, notes
     if envelope.module and (checkpoint.model or path):
         if module := modules.with_state(envelope.module, trees.get(tree, path)):
-            tree = _replaced(tree, path, module)
+            tree = trees.replaced(tree, path, module)
             message = "The output holds the module, so loading it runs its code. --plain avoids it."
         else:
             message = "The model no longer fits the source's module, and is saved as a state dict."
