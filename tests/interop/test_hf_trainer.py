@@ -212,3 +212,29 @@ def test_accelerate_resumes_each_of_its_models_after_a_trip_through_dcp(tmp_path
         for each in job, resumed:
             jobs.take_steps(*each, jobs.SAVED, jobs.STEPS)
         assert_same_weights(resumed[0].state_dict(), job[0].state_dict())
+
+
+def test_accelerate_resumes_a_model_with_two_optimizers(tmp_path):
+    def prepared(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 5))
+        muon = torch.optim.Muon([layer.weight for layer in model])
+        adam = torch.optim.AdamW([layer.bias for layer in model])
+        accelerator = Accelerator(cpu=True)
+        return accelerator, accelerator.prepare(model, muon, adam)
+
+    def step(model, *optimizers):
+        model(torch.ones(3)).square().sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    accelerator, job = prepared(0)
+    step(*job)
+    accelerator.save_state(tmp_path / "state")
+    ckptreg.convert(tmp_path / "state", tmp_path / "dcp", dst_fmt="dcp", layout="dp=2", strict=True)
+    ckptreg.convert(tmp_path / "dcp", tmp_path / "back", dst_fmt="accelerate", verify=True)
+    accelerator, resumed = prepared(1)
+    accelerator.load_state(tmp_path / "back")
+    assert_same_weights(step(*resumed), step(*job))

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 from attrs import evolve, fields_dict, frozen
 
-from ckptreg.checkpoint import Checkpoint, trees
+from ckptreg.checkpoint import Checkpoint, Envelope, Optimizer, trees
 from ckptreg.checkpoint.progress import SCHEDULER, STEP, find_progress, with_value
+from ckptreg.checkpoint.several import chained
 from ckptreg.checkpoint.wrappers import unwrapped
 from ckptreg.containers.faults import parsing
 from ckptreg.containers.torch_save import load_torch_save
@@ -48,6 +49,7 @@ class TrainerReadOptions:
         "Names for an optimizer keyed by position: a JSON list, or a checkpoint that has them.",
         load_param_names,
     )
+    optimizer: bool = option(True, "Read the optimizer's files. If false, they may be damaged.")
     check_steps: bool = option(True, "Refuse a folder whose parts count different steps.")
 
 
@@ -97,6 +99,7 @@ class TrainerReader(Trainer, Reader):
             wanted = (part.label for part in self.table(model, self.variants[0]))
             raise NotFoundError(f"{folder} is no step of {self.name}, which has {some(wanted)}.")
         variant, table = found
+        table = [p for p in table if options.optimizer or p.kind not in ("optimizer", "scheduler")]
         present = {part: places for part in table if (places := part.found_in(folder))}
         _require_parts(self.name, folder, table, present)
         # The model is last, or its reader would take the other parts for side files.
@@ -196,6 +199,8 @@ def _with_part(whole: Checkpoint, part: Part, each: Checkpoint) -> Checkpoint:
         if not whole.model.keys() >= names.keys():
             optimizer = optimizer.rekeyed(lambda key: names.get(key, key))
         form = {name: getattr(each.envelope, name) for name in _OF_OPTIMIZER}
+        if whole.optimizer:
+            optimizer, form = _chained(whole.optimizer, optimizer, whole.envelope)
         whole = evolve(whole, optimizer=optimizer, envelope=evolve(whole.envelope, **form))
     if part.kind == "scheduler" and not part.has_extra:
         return whole
@@ -203,6 +208,15 @@ def _with_part(whole: Checkpoint, part: Part, each: Checkpoint) -> Checkpoint:
     extra = evolve(each, optimizer=None).to_tree() if each.model else each.extra
     ranks = whole.rank_state or each.rank_state
     return evolve(whole, extra=trees.merged(whole.extra, extra), rank_state=ranks)
+
+
+def _chained(
+    first: Optimizer, further: Optimizer, envelope: Envelope
+) -> tuple[Optimizer, dict[str, Any]]:
+    """Join a further optimizer of the same model, and say where a saved tree would have each."""
+    members = envelope.optimizers or [(("optimizer",), len(first.param_groups), True)]
+    members = [*members, ((f"optimizer_{len(members)}",), len(further.param_groups), True)]
+    return chained([first, further]), {"optimizers": members, "optimizer_path": members[0][0]}
 
 
 def _with_leftovers(checkpoint: Checkpoint, file: Location, options: Any) -> tuple[Checkpoint, Any]:

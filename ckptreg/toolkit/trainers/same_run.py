@@ -110,7 +110,8 @@ def _require_model_shapes(checkpoint: Checkpoint, label: str, folder: Location) 
     if strays:
         raise DamagedError(
             f"{label} in {folder} comes from another run, or trains more than this model: "
-            f"the model has no parameter like its number {some(strays, 3)}."
+            f"the model has no parameter like its number {some(strays, 3)}. "
+            "-r optimizer=false reads the weights without it."
         )
 
 

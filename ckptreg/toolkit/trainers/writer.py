@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from attrs import evolve, fields_dict, frozen
 
 from ckptreg.checkpoint import Checkpoint, Envelope, trees
+from ckptreg.checkpoint.packing import saved_optimizers
 from ckptreg.checkpoint.progress import SCHEDULER, STEP, find_progress
 from ckptreg.containers.torch_save import plan_torch_save
 from ckptreg.contract import Abilities, Target, Writer
@@ -205,12 +206,16 @@ def _state_of(part: Part, table: Sequence[Part], whole: Checkpoint, is_own: bool
         # torch keeps the groups' `param_names` through a job, so no reader has to prove them again.
         envelope = evolve(envelope, lists_param_names=True)
     has_optimizer = part.kind == ("optimizer" if of_kind(table, "optimizer") else "model")
+    optimizer = whole.optimizer if has_optimizer else None
+    if optimizer and len(holders := [each for each in table if each.kind == "optimizer"]) > 1:
+        optimizer = saved_optimizers(optimizer, old)[holders.index(part)][1]
+        envelope = evolve(envelope, optimizers=())
     state = evolve(
         whole,
         model={"model": whole.model, "ema": _ema(whole) or {}}.get(part.kind, {}),
         aliases=whole.aliases if part.kind == "model" else {},
         module_state=whole.module_state if _holds_module_state(part) else {},
-        optimizer=whole.optimizer if has_optimizer else None,
+        optimizer=optimizer,
         extra=_unplaced(table, whole) if part.has_extra else {},
         rank_state=whole.rank_state if part.has_extra else (),
         envelope=envelope,

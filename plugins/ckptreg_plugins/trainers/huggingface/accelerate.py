@@ -13,6 +13,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from attrs import evolve
+
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Location, Part, Target
 from ckptreg_plugins.trainers.huggingface import order
@@ -69,6 +71,12 @@ def _parts(index: str) -> tuple[Part, ...]:
     )
 
 
+def _with_optimizers(table: list[Part], count: int) -> list[Part]:
+    """The table of a lone model that has `count` optimizers."""
+    first = [part for part in table if part.path == "optimizer.bin" and part.optional]
+    return table + [evolve(p, path=f"optimizer_{n}.bin") for p in first for n in range(1, count)]
+
+
 class Accelerate(kit.Trainer):
     name = "accelerate"
     markers = ("random_states_{rank}.pkl",)
@@ -94,6 +102,12 @@ class AccelerateReader(Accelerate, kit.TrainerReader):
         # diffusers' scripts save their models in folders of their own, through a hook.
         return bool(self.models(folder)) and super().is_step(folder)
 
+    def parts_in(self, folder: Location, model: str, options: Any) -> tuple[str, list[Part]] | None:
+        found = super().parts_in(folder, model, options)
+        if not found or len(self.models(folder)) > 1:
+            return found
+        return found[0], _with_optimizers(found[1], len(folder.children(r"optimizer(_\d+)?\.bin")))
+
     def finish(self, checkpoint: Checkpoint, folder: Location, options: Any) -> Checkpoint:
         optimizer = checkpoint.optimizer
         if not (optimizer and optimizer.is_positional) or options.param_names is not None:
@@ -110,6 +124,10 @@ class AccelerateWriter(Accelerate, kit.TrainerWriter):
 
     def default_variant(self, checkpoint: Checkpoint, target: Target) -> str:
         return "plain" if fits_safetensors(checkpoint) else "bin"
+
+    def parts_for(self, checkpoint: Checkpoint, target: Target) -> list[Part]:
+        count = len(checkpoint.envelope.optimizers)
+        return _with_optimizers(super().parts_for(checkpoint, target), count)
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
         if not re.fullmatch(r"0|[1-9][0-9]*", target.options.model or "0"):
