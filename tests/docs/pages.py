@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 _FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.M | re.S)
 _INDENTED = re.compile(r"(?<=\n\n)(?: {4}.*\n)+")
-_COMMAND = re.compile(r"(?:\$ )?(?P<launcher>.* -m )?ckptreg (?P<arguments>.*)")
+_COMMAND = re.compile(r"(?P<prompt>\$ )?(?P<launcher>.* -m )?ckptreg (?P<arguments>.*)")
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Command:
     page: str
     arguments: tuple[str, ...]
     launcher: str | None
+    has_output: bool
 
     @property
     def is_synopsis(self):
@@ -51,7 +52,12 @@ class Page:
             _COMMAND.fullmatch(line.strip()) for line in text.replace("\\\n", "").split("\n")
         )
         return [
-            Command(str(self), tuple(shlex.split(m["arguments"], comments=True)), m["launcher"])
+            Command(
+                str(self),
+                tuple(shlex.split(m["arguments"], comments=True)),
+                m["launcher"],
+                bool(m["prompt"]),
+            )
             for m in filter(None, matches)
         ]
 

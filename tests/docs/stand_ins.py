@@ -1,8 +1,13 @@
 """Small checkpoints and files to stand for the paths that the manual's examples name."""
 
+import importlib
 import json
 import shutil
+import sys
+from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
+from unittest import mock
 
 import numpy as np
 import torch
@@ -14,6 +19,8 @@ from tests.support.corpus import Case
 from tests.support.llama import meta_weights, save_meta
 from tests.support.mixtures import mixture
 from tests.support.models import small_model
+
+EXAMPLE = ROOT / "docs/examples/ckptreg-npz"
 
 
 def job():
@@ -64,6 +71,18 @@ def _qwen3_run(path):
 def _gguf(path):
     _with_tokenizer(path.with_suffix(""))
     ckptreg.write(path.with_suffix(""), path, "gguf")
+
+
+def _trainer_step(path, fmt="hf-trainer"):
+    model = small_model("llama")
+    optimizer = torch.optim.AdamW(model.named_parameters())
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
+    sum(weight.sum() for weight in model.parameters()).backward()
+    optimizer.step()
+    scheduler.step()
+    model.config.save_pretrained(assets := path.with_name(f"{path.name}.assets"))
+    state = {"model": model, "optimizer": optimizer, "lr_scheduler": scheduler}
+    ckptreg.write(state, path, fmt, assets=str(assets))
 
 
 def _with_masters(path):
@@ -124,6 +143,8 @@ _BY_NAME = {
     "run/checkpoint_last": _metaseq,
     "new/template": _opt_template,
     "run/global_step900": partial(_run, fmt="deepspeed"),
+    "run/checkpoint-900": _trainer_step,
+    "state": partial(_trainer_step, fmt="accelerate"),
     "moe_run": lambda path: ckptreg.write(mixture(), path, "dcp"),
     "deepspeed_run": _corpus("deepspeed-zero2-bf16-w3"),
     "global_step_90/actor": _corpus("ranks-dtensor-fsdp2"),
@@ -151,12 +172,35 @@ _LLAMA = {
 }
 
 
-def is_known(name):
-    return name in _BY_NAME
-
-
 def make(page, name, folder):
     """Any name that is not listed stands for a Llama's training run."""
+    torch.manual_seed(0)
     path = folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
     _BY_PAGE.get((page, name), _BY_NAME.get(name, _run))(path)
+
+
+def make_inputs(page, command, folder):
+    """Make each path that a command reads, unless an earlier command has made it."""
+    verb, *arguments = command
+    positional = [*takewhile(lambda word: not word.startswith("-"), arguments)]
+    counts = {"convert": 1, "inspect": 1, "check": 1, "digest": 1, "diff": 2, "average": None}
+    inputs = positional[: counts.get(verb, 0)]
+    for flag, value in zip(command, arguments, strict=False):
+        name = value.rpartition("=")[2]
+        if flag == "--like" or (flag[0] == "-" and (name in _BY_NAME or (page, name) in _BY_PAGE)):
+            inputs.append(name)
+    for name in inputs:
+        if not (folder / name).exists():
+            make(page, name, folder)
+
+
+@contextmanager
+def npz_plugin():
+    """The tutorial's plugin, as if it were installed."""
+    with mock.patch("sys.path", [str(EXAMPLE), *sys.path]):
+        remove = ckptreg.register(importlib.import_module("ckptreg_npz"))
+    try:
+        yield
+    finally:
+        remove()

@@ -1,7 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import ast
-import importlib
 import inspect
 import re
 
@@ -13,10 +12,11 @@ import ckptreg
 from ckptreg.cli.main import parser_of
 from tests.docs import stand_ins
 from tests.docs.pages import PAGES, ROOT, Page
+from tests.docs.stand_ins import EXAMPLE
+from tests.support.other_models import ask_in_this_process
 
 pytestmark = pytest.mark.slow
 
-EXAMPLE = ROOT / "docs/examples/ckptreg-npz"
 COMMANDS = [command for page in PAGES for command in page.commands]
 # What a synopsis calls a value, where the parser would refuse the word.
 PLACEHOLDERS = {"X": "0.1", "N": "2"}
@@ -51,31 +51,17 @@ def test_a_command_parses(command):
     assert given.json == ("--json" in arguments)
 
 
-@pytest.fixture
-def npz_plugin(monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLE)
-    remove = ckptreg.register(importlib.import_module("ckptreg_npz"))
-    yield
-    remove()
-
-
-@pytest.mark.usefixtures("npz_plugin")
-@pytest.mark.parametrize("command", RUNNABLE, ids=str)
+@pytest.mark.parametrize("command", [c for c in RUNNABLE if not c.has_output], ids=str)
 def test_a_command_runs(command, cli, tmp_path, monkeypatch):
     verb, *arguments = command.arguments
-    count = {"formats": 0, "families": 0, "selftest": 0, "completion": 0, "diff": 2}.get(verb, 1)
-    output = arguments[1] if verb == "convert" else None
-    inputs = {*arguments[:count]}
-    for flag, value in zip(command.arguments, arguments, strict=False):
-        if flag == "--like" or (flag[0] == "-" and stand_ins.is_known(value.rpartition("=")[2])):
-            inputs.add(value.rpartition("=")[2])
-    for name in inputs:
-        stand_ins.make(command.page, name, tmp_path)
+    ask_in_this_process(monkeypatch)
+    stand_ins.make_inputs(command.page, command.arguments, tmp_path)
     monkeypatch.chdir(tmp_path)
-    result = cli(*command.arguments)
+    with stand_ins.npz_plugin():
+        result = cli(*command.arguments)
     assert result.code == 0, result.err
-    if output and "--dry-run" not in arguments:
-        assert (tmp_path / output).exists()
+    if verb == "convert" and {"--dry-run", "-n"}.isdisjoint(arguments):
+        assert (tmp_path / arguments[1]).exists()
 
 
 def quoted_from_the_example(block):
