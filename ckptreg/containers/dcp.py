@@ -2,10 +2,12 @@
 
 import posixpath
 import re
+from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from operator import itemgetter
+from functools import cache, lru_cache, partial
+from itertools import compress, count
+from operator import add, attrgetter, gt
 from typing import Any
 
 from attrs import Factory, frozen
@@ -14,27 +16,33 @@ from ckptreg import limits
 from ckptreg.checkpoint import Foreign, trees
 from ckptreg.containers.bounds import checked_tree, read_header
 from ckptreg.containers.dcp_items import TensorItem, load_item
+from ckptreg.containers.dcp_runs import Places, load_metadata
 from ckptreg.containers.faults import parsing
-from ckptreg.containers.unpickler import loads
 from ckptreg.errors import DamagedError, NotFoundError, UnsupportedError, some
 from ckptreg.notes import Note
 from ckptreg.storage.location import Location
 from ckptreg.storage.placeholders import refuse_placeholder
 from ckptreg.tensor import (
+    Box,
     DType,
     Shape,
     Source,
     Tensor,
     as_dtype,
     checked_shape,
-    from_columns,
 )
+from ckptreg.tensor.columns import Repeated, column
+from ckptreg.tensor.leaves import from_tiling
+from ckptreg.tensor.tiling import Tiling
 
 DCP_FILES = r"\.metadata|__\d+\.metadata|__\d+_\d+\.distcp"
 """The names of the container's files."""
 
 _ZSTD = "stream.zstd/1"
 _PLAIN, _INTEGERS = frozenset({str, int}), frozenset({int})
+
+_Rows = dict[str, dict[Shape | None, int]]
+"""The row of each item, by its key and its chunk's offsets."""
 
 
 @frozen
@@ -82,44 +90,108 @@ def _rank(file_name: str) -> int:
 def _load_metadata(file: Location) -> Any:
     source = file.open()
     refuse_placeholder(source)
-    metadata, _ = loads(read_header(source), source.name)
+    metadata = load_metadata(read_header(source), source.name)
     if not isinstance(metadata, Foreign):
         raise DamagedError(f"{file} is not DCP metadata.")
     return metadata
+
+
+class _Items:
+    """Where the items lie, as columns."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self.files: dict[str, Source] = {}
+        self.paths: list[str] = []
+        self.starts, self.lengths = array("q"), array("q")
+        self.compressed: set[int] = set()
+
+    def add(self, storage_data: dict[Any, Any]) -> _Rows:
+        """Add the items of one metadata file, and check that their files hold them."""
+        rows: _Rows = defaultdict(dict)
+        first, encoded = len(self.paths), {}
+        for run, place in storage_data.items():
+            if type(run) is not Places:
+                run = _one_place(run.state, place.state)
+                if transforms := place.state.get("transform_descriptors"):
+                    encoded[len(self.paths)] = transforms
+            for row, key, offsets in zip(count(len(self.paths)), run.keys, run.offsets):
+                rows[key][offsets] = row
+            self.paths += run.paths
+            self.starts.extend(run.starts)
+            self.lengths.extend(run.lengths)
+        # Check each file's last item first, so that every file that is absent or short gets named.
+        self._folder.map(self._require, dict(zip(self.paths[first:], count(first))).values())
+        sizes = map(attrgetter("size"), map(self.files.__getitem__, self.paths[first:]))
+        ends = map(add, self.starts[first:], self.lengths[first:])
+        for row in compress(count(first), map(gt, ends, sizes)):
+            self._require(row)
+        for row, transforms in encoded.items():
+            if list(transforms) != [_ZSTD]:
+                name, found = self.files[self.paths[row]].name, trees.brief(transforms)
+                raise UnsupportedError(f"{name} is encoded with {found}. Only zstd is known.")
+        self.compressed.update(encoded)
+        return rows
+
+    def _require(self, row: int) -> None:
+        self.files[self.paths[row]] = (self._folder / self.paths[row]).open()
+        file, start, length, _ = self[row]
+        if start + length > file.size:
+            refuse_placeholder(file)
+        file.require(start, length)
+
+    def __getitem__(self, row: int) -> tuple[Source, int, int, bool]:
+        """Return an item's file, offset and length, and whether it is compressed."""
+        file = self.files[self.paths[row]]
+        return file, self.starts[row], self.lengths[row], row in self.compressed
+
+
+def _one_place(index: dict[str, Any], place: dict[str, Any]) -> Places:
+    key, offsets, path = index["fqn"], index.get("offset"), place["relative_path"]
+    # Hashing a tuple recurses without any bound.
+    if not _PLAIN.issuperset(map(type, (key, path, *(offsets or ())))):
+        raise TypeError("an item is not listed by name and offsets")
+    start, length = place["offset"], place["length"]
+    if type(start) is not int or type(length) is not int or start < 0 or length < 0:
+        raise TypeError("an item's place is not two natural numbers")
+    return Places([key], [offsets], [path], [start], [length])
+
+
+def _box(chunk: Foreign, key: str) -> Box:
+    box = Box(tuple(chunk.state["offsets"]), tuple(chunk.state["sizes"]))
+    if not _INTEGERS.issuperset(map(type, box.offsets + box.sizes)):
+        raise TypeError(f"a chunk of {key} is not a box")
+    return box
 
 
 class _Index:
     """The entries of one or more metadata files, with the place of each item."""
 
     def __init__(self, folder: Location) -> None:
-        self._folder = folder
-        self._files: dict[str, Source] = {}
+        self._folder, self._items = folder, _Items(folder)
         self._kinds: dict[str, tuple[DType, Shape] | None] = {}  # None for a pickled object
-        self._chunks: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
-        self._objects: list[tuple[str, Source, int, int, bool]] = []
+        self._chunks: dict[str, tuple[list[Box], list[int]]] = defaultdict(lambda: ([], []))
+        """Each tensor's chunks, and their rows among the items."""
+        self._objects: list[tuple[str, int]] = []
         self._paths: dict[str, trees.Path] = {}
         self._attributes: dict[str, Any] = {}
+        # Most tensors are cut as some other is and lie in the same files, so they share columns.
+        self._tiling = cache(_tiling)
+        self._holders = cache(partial(_holders, self._items.files))
 
     def add(self, metadata: dict[str, Any], file: Source) -> None:
-        places = {}
-        for index, place in metadata.pop("storage_data").items():
-            key, offsets = index.state["fqn"], index.state.get("offset")
-            # Hashing a tuple recurses without any bound.
-            parts = key, place.state["relative_path"], *(offsets or ())
-            if not _PLAIN.issuperset(map(type, parts)):
-                raise TypeError("an item is not listed by name and offsets")
-            places[key, offsets] = place.state
-        # Check each file's last item first, so that every file that is absent or short gets named.
-        in_order = sorted(places.values(), key=itemgetter("offset"))
-        self._folder.map(self._locate, {p["relative_path"]: p for p in in_order}.values())
+        rows = self._items.add(metadata.pop("storage_data"))
         for key, entry in metadata.pop("state_dict_metadata").items():
             if type(key) is not str:
                 raise TypeError("a key is not text")
             kind = None
-            if entry.maker.name == "BytesStorageMetadata":
-                self._objects.append((key, *self._locate(places[key, None])))
-            else:
-                kind = self._add_chunks(key, entry.state, places)
+            try:
+                if entry.maker.name == "BytesStorageMetadata":
+                    self._objects.append((key, rows[key][None]))
+                else:
+                    kind = self._add_chunks(key, entry.state, rows.pop(key, {}))
+            except KeyError as error:
+                raise KeyError(key, *error.args) from None
             if self._kinds.setdefault(key, kind) != kind:
                 raise DamagedError(f"{self._folder}: the ranks disagree on what {key} is.")
         paths = checked_tree(metadata, file.name, file.size).pop("planner_data", None)
@@ -128,51 +200,41 @@ class _Index:
         self._attributes |= metadata
 
     def _add_chunks(
-        self, key: str, entry: dict[str, Any], places: dict[Any, Any]
+        self, key: str, entry: dict[str, Any], rows: dict[Shape | None, int]
     ) -> tuple[DType, Shape]:
-        """Add a row for each chunk: its box, its rank, and the fields of its `TensorItem`."""
-        properties, rows = entry["properties"].state, self._chunks[key]
+        properties = entry["properties"].state
         saved = properties["dtype"] if isinstance(properties, dict) else properties[0]
         dtype = as_dtype(saved.name)
+        all_boxes, all_rows = self._chunks[key]
         for chunk in entry["chunks"]:
-            offsets, sizes = tuple(chunk.state["offsets"]), tuple(chunk.state["sizes"])
-            if not _INTEGERS.issuperset(map(type, offsets + sizes)):
-                raise TypeError(f"a chunk of {key} is not a box")
-            if 0 not in sizes:
-                place = places[key, offsets]
-                rank = _rank(place["relative_path"])
-                rows.append((offsets, sizes, rank, key, *self._locate(place)))
+            box = chunk if type(chunk) is Box else _box(chunk, key)
+            if 0 not in box.sizes:
+                all_boxes.append(box)
+                all_rows.append(rows[box.offsets])
         return dtype, checked_shape(entry["size"], dtype, f"{self._folder}: {key}")
 
     def _tensor(self, key: str, dtype: DType, shape: Shape) -> Tensor:
-        name = f"{self._folder}: {key}"
-        if not (rows := self._chunks.pop(key)):
+        name, items = f"{self._folder}: {key}", self._items
+        boxes, rows = self._chunks.pop(key)
+        if not rows:
             return Tensor.from_shards(dtype, shape, (), name)
-        return from_columns(dtype, shape, name, TensorItem, *zip(*rows, strict=True))
-
-    def _locate(self, place: dict[str, Any]) -> tuple[Source, int, int, bool]:
-        """Return an item's file, offset and length, and whether it is compressed."""
-        name, offset, length = place["relative_path"], place["offset"], place["length"]
-        if name not in self._files:
-            self._files[name] = (self._folder / name).open()
-        file = self._files[name]
-        if type(offset) is not int or type(length) is not int:
-            raise TypeError("an item's place is not two integers")
-        if offset + length > file.size:
-            refuse_placeholder(file)
-        file.require(offset, length)
-        transforms = place.get("transform_descriptors")
-        if transforms and list(transforms) != [_ZSTD]:
-            raise UnsupportedError(
-                f"{file.name} is encoded with {trees.brief(transforms)}. Only zstd is known."
-            )
-        return file, offset, length, bool(transforms)
+        files, ranks = self._holders(tuple(map(items.paths.__getitem__, rows)))
+        starts = column(list(map(items.starts.__getitem__, rows)))
+        lengths = column(list(map(items.lengths.__getitem__, rows)))
+        zstd: Sequence[bool] = Repeated(False, len(rows))
+        if items.compressed:
+            zstd = tuple(map(items.compressed.__contains__, rows))
+        fields = Repeated(key, len(rows)), files, starts, lengths, zstd
+        tiling = self._tiling(shape, tuple(boxes))
+        return from_tiling(dtype, name, TensorItem, tiling, ranks, *fields)
 
     def contents(self, world_size: int) -> DcpContents:
         objects: dict[str, Any] = {}
         differing = set()
-        loaded = self._folder.map(lambda item: load_item(*item), self._objects)
-        for (key, *_), value in zip(self._objects, loaded, strict=True):
+        loaded = self._folder.map(
+            lambda item: load_item(item[0], *self._items[item[1]]), self._objects
+        )
+        for (key, _), value in zip(self._objects, loaded, strict=True):
             if key in objects and not trees.same(objects[key], value):
                 differing.add(key)
             objects.setdefault(key, value)
@@ -183,3 +245,14 @@ class _Index:
         message = f"The ranks saved different values of {some(sorted(differing))}"
         notes = [Note("warning", f"{message}; the first is kept.")] if differing else []
         return DcpContents(entries, self._paths or None, self._attributes, world_size, notes)
+
+
+def _tiling(shape: Shape, boxes: tuple[Box, ...]) -> Tiling:
+    return Tiling.of(shape, *zip(*boxes, strict=True))
+
+
+def _holders(
+    files: Mapping[str, Source], paths: tuple[str, ...]
+) -> tuple[tuple[Source, ...], Sequence[int]]:
+    """The columns of files and of ranks for a column of paths."""
+    return tuple(map(files.__getitem__, paths)), column(list(map(_rank, paths)))

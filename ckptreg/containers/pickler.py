@@ -10,10 +10,9 @@ import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from itertools import count
 from typing import Any
 
-from attrs import frozen
+from attrs import define, field, frozen
 
 from ckptreg.checkpoint import Foreign, Global, Size
 from ckptreg.errors import UnsupportedError
@@ -29,6 +28,32 @@ class PersistentId:
     value: Any
 
 
+@frozen
+class Opcodes:
+    """A value that is pickled already. It may fetch the `names` of `dumps`, but not memoize."""
+
+    data: bytes | bytearray
+
+
+@define(eq=False)
+class Recurring:
+    """A large value without tensors that many files hold. It is not pickled anew for each.
+
+    It is saved apart from the rest of the tree, so the two share no object once they are loaded.
+    """
+
+    value: Any
+    _pickled: tuple[range, bytes] | None = field(default=None, init=False, repr=False)
+
+    def _opcodes(self, first_index: int) -> tuple[range, bytes]:
+        """Return the memo indices that it takes, from the given one on, and its opcodes."""
+        if (pickled := self._pickled) is None or pickled[0].start != first_index:
+            pickler = _Pickler(unsupported, first_index)
+            pickler.save(self.value)
+            pickled = self._pickled = range(first_index, pickler.index), bytes(pickler.out)
+        return pickled
+
+
 def unsupported(node: Any) -> Any:
     raise UnsupportedError(
         f"Cannot save a {type(node).__name__}. "
@@ -36,11 +61,21 @@ def unsupported(node: Any) -> Any:
     )
 
 
-def dumps(tree: Any, substitute: Callable[[Any], Any] = unsupported) -> bytes:
-    """Pickle `tree`. `substitute` gives what to save for each leaf that is not plain data."""
+def dumps(
+    tree: Any, substitute: Callable[[Any], Any] = unsupported, names: Iterable[str | Global] = ()
+) -> bytes:
+    """Pickle `tree`. `substitute` gives what to save for each leaf that is not plain data.
+
+    The distinct `names` become the first entries of the memo, in order.
+    """
     pickler = _Pickler(substitute)
+    pickler.out += pickle.PROTO + b"\x02"
+    for name in names:
+        pickler.save(name)
+        pickler.out += pickle.POP  # which `weights_only` lacks
     pickler.save(tree)
-    return b"\x80\x02" + bytes(pickler.out) + pickle.STOP
+    pickler.out += pickle.STOP
+    return bytes(pickler.out)
 
 
 def dump_pickle(tree: Any, key_of: Callable[[Tensor], Any] = unsupported) -> bytes:
@@ -52,12 +87,13 @@ def dump_pickle(tree: Any, key_of: Callable[[Tensor], Any] = unsupported) -> byt
 
 
 class _Pickler:
-    def __init__(self, substitute: Callable[[Any], Any]) -> None:
+    def __init__(self, substitute: Callable[[Any], Any], index: int = 0) -> None:
         self.out = bytearray()
         self._substitute = substitute
         # Text and globals by value, records by identity. Each maps to the opcode that fetches it.
         self._memo: dict[str | Global | Foreign, bytes] = {}
-        self._indices = count()
+        self.index = index
+        """The next free index of the memo."""
 
     def save(self, node: Any) -> None:
         out, kind = self.out, type(node)
@@ -69,7 +105,7 @@ class _Pickler:
             else:
                 self._name(node)
         elif kind is int:
-            out += _integer(node)
+            out += pickled_integer(node)
         elif kind is tuple:
             self._tuple(node)
         elif kind is dict:
@@ -87,6 +123,12 @@ class _Pickler:
         elif kind is PersistentId:
             self.save(node.value)
             out += pickle.BINPERSID
+        elif kind is Opcodes:
+            out += node.data
+        elif kind is Recurring:
+            indices, opcodes = node._opcodes(self.index)
+            out += opcodes
+            self.index = indices.stop
         elif kind in _AS_RECORD:
             self._record(_AS_RECORD[kind](node), remember=False)
         else:
@@ -95,13 +137,9 @@ class _Pickler:
                 del self._memo[substitute]
 
     def _remember(self, node: str | Global | Foreign) -> None:
-        index = next(self._indices)
-        if index < 256:
-            operand, put, get = bytes([index]), pickle.BINPUT, pickle.BINGET
-        else:
-            operand, put, get = struct.pack("<I", index), pickle.LONG_BINPUT, pickle.LONG_BINGET
-        self.out += put + operand
-        self._memo[node] = get + operand
+        index, self.index = self.index, self.index + 1
+        fetch = self._memo[node] = fetching(index)
+        self.out += (pickle.BINPUT if index < 256 else pickle.LONG_BINPUT) + fetch[1:]
 
     def _name(self, node: str | Global) -> None:
         if isinstance(node, str):
@@ -156,14 +194,21 @@ class _Pickler:
             self.out += pickle.BUILD
 
 
+def fetching(index: int) -> bytes:
+    """The opcode that fetches an entry of the memo."""
+    if index < 256:
+        return pickle.BINGET + bytes([index])
+    return pickle.LONG_BINGET + struct.pack("<I", index)
+
+
 @lru_cache(maxsize=2)
 def _integers(values: tuple[int, ...]) -> bytes:
     """Cached because each rank's DeviceMesh lists all ranks, which would take quadratic time."""
-    return b"".join(map(_integer, values))
+    return b"".join(map(pickled_integer, values))
 
 
 @lru_cache(maxsize=4096)
-def _integer(value: int) -> bytes:
+def pickled_integer(value: int) -> bytes:
     if 0 <= value < 256:
         return pickle.BININT1 + bytes([value])
     if 0 <= value < 1 << 16:

@@ -10,7 +10,7 @@ from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from ckptreg import limits
 from ckptreg.checkpoint import Foreign, Global, Size
@@ -21,6 +21,16 @@ from ckptreg.tensor import Tensor
 
 Calls = Mapping[Global, Callable[..., Any]]
 """Decoders for the calls that a pickle makes. One returns `NotImplemented` to keep the record."""
+
+
+class Runs(Protocol):
+    """Reads runs of records that are alike, faster than their opcodes can be run."""
+
+    @property
+    def memo(self) -> Any: ...
+
+    def read(self, stack: list[Any], marks: list[int], at: int) -> int:
+        """Push the records that begin at `at`, after a mark or a record. Return where they end."""
 
 
 class TruncatedPickleError(DamagedError):
@@ -112,10 +122,11 @@ def loads(
     start: int = 0,
     calls: Calls | None = None,
     persistent: Callable[[Any], Any] | None = None,
+    runs: Runs | None = None,
 ) -> tuple[Any, int]:
     """Parse the pickle at `start`, of protocol 2 to 5. Return its object and its end offset."""
     with parsing(name, "pickle"):
-        return _run(data, start, name, {**_VALUES, **(calls or {})}, persistent)
+        return _run(data, start, name, {**_VALUES, **(calls or {})}, persistent, runs)
 
 
 def load_pickle(data: bytes, name: str, tensor_of: Callable[[Any], Tensor] | None = None) -> Any:
@@ -125,12 +136,18 @@ def load_pickle(data: bytes, name: str, tensor_of: Callable[[Any], Tensor] | Non
 
 
 def _run(
-    data: bytes, at: int, name: str, calls: Calls, persistent: Callable[[Any], Any] | None
+    data: bytes,
+    at: int,
+    name: str,
+    calls: Calls,
+    persistent: Callable[[Any], Any] | None,
+    runs: Runs | None,
 ) -> tuple[Any, int]:
     # One loop, with the commonest opcodes first: a large `.metadata` has many millions.
     stack: list[Any] = []
     marks: list[int] = []
-    memo: Any = []  # far smaller than a dict, and enough while the indices come in order
+    # A list is far smaller than a dict, and enough while the indices come in order.
+    memo: Any = runs.memo if runs else []
     push, pop = stack.append, stack.pop
     end, protocol = len(data), 2
     maker = decode = None
@@ -173,6 +190,8 @@ def _run(
                 memo = _put(memo, a + (b + (c + d * 256) * 256) * 256, stack[-1])
             elif op == 40:  # MARK
                 marks.append(len(stack))
+                if runs:
+                    seek(runs.read(stack, marks, end - left()))
             elif op == 134:  # TUPLE2
                 second = pop()
                 stack[-1] = stack[-1], second
@@ -204,6 +223,8 @@ def _run(
                 state = pop()
                 if type(stack[-1]) is Foreign:
                     stack[-1].state = state
+                    if runs:
+                        seek(runs.read(stack, marks, end - left()))
                 elif (spare := spare - len(state)) < 0:
                     raise ValueError("it repeats itself into too many objects")
                 else:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from attrs import field, frozen
@@ -39,6 +40,24 @@ class Integers(Sequence[Any]):
     def __iter__(self) -> Iterator[Any]:
         items = self.array.tolist()
         return iter(items) if self.array.ndim == 1 else map(tuple, items)
+
+
+@frozen
+class Repeated(Sequence[Any]):
+    """A column whose rows all have one value."""
+
+    value: Any
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        picked = range(self.length)[index]
+        return self.value if type(picked) is int else Repeated(self.value, len(picked))
+
+    def __iter__(self) -> Iterator[Any]:
+        return repeat(self.value, self.length)
 
 
 def column(values: Sequence[Any] | NDArray[Any]) -> Sequence[Any]:

@@ -11,7 +11,7 @@ from attrs import field, frozen
 
 from ckptreg.errors import OptionError
 from ckptreg.tensor.box import Box, Shape
-from ckptreg.tensor.columns import FEW_ROWS, Rows, column
+from ckptreg.tensor.columns import FEW_ROWS, Repeated, Rows, column
 from ckptreg.tensor.dtypes import DType
 from ckptreg.tensor.lazy import Op, Shard, Sharded, Tensor
 from ckptreg.tensor.shapes import checked_shape
@@ -73,9 +73,21 @@ def from_columns(
     if any(len(each) != len(offsets) for each in (sizes, ranks, *fields)):
         raise ValueError(f"the columns of {name} differ in length")
     tiling = Tiling.of(checked_shape(shape, dtype, name), offsets, sizes)
-    columns = ((dtype,) * len(offsets), tiling.sizes, *map(column, fields))
-    data = Rows(kind, columns) if len(offsets) > FEW_ROWS else tuple(map(kind, *columns))
-    return Sharded(dtype, tiling.shape, tiling, column(ranks), data).checked(name)
+    return from_tiling(dtype, name, kind, tiling, column(ranks), *map(column, fields))
+
+
+def from_tiling(
+    dtype: DType,
+    name: str,
+    kind: Callable[..., Tensor],
+    tiling: Tiling,
+    ranks: Sequence[int],
+    *fields: Sequence[Any],
+) -> Tensor:
+    """As `from_columns`, but it keeps the tiling and columns as they are, so tensors share them."""
+    columns = (Repeated(dtype, len(ranks)), tiling.sizes, *fields)
+    data = Rows(kind, columns) if len(ranks) > FEW_ROWS else tuple(map(kind, *columns))
+    return Sharded(dtype, tiling.shape, tiling, ranks, data).checked(name)
 
 
 @frozen(repr=False)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from io import BytesIO
 
 from attrs import field, frozen
 
@@ -30,9 +31,9 @@ class Source(ABC):
         """Copy some bytes, by default all. This is meant for headers, and not for tensors."""
         size = self.size - offset if size is None else size
         self.require(offset, size)
-        buffer = bytearray(size)
-        self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
+        buffer = BytesIO(bytes(size))  # unlike a bytearray, it becomes bytes without a copy
+        self.read_into(offset, buffer.getbuffer())
+        return buffer.getvalue()
 
     def read_each(self, offsets: Sequence[int], size: int) -> list[bytes]:
         """Read `size` bytes at each offset. A store with slow requests makes them at once."""
