@@ -1,7 +1,9 @@
 """DCP's items. Each is a torch.save archive of its own, somewhere in a `.distcp` file."""
 
+from __future__ import annotations
+
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from attrs import frozen
 
@@ -16,7 +18,10 @@ from ckptreg.containers.torch_save import load_torch_save
 from ckptreg.containers.zip import MAGIC
 from ckptreg.errors import DamagedError, UnsupportedError
 from ckptreg.storage.placeholders import first_bytes, refuse_placeholder
-from ckptreg.tensor import Deferred, Memory, Source, Tensor
+from ckptreg.tensor import Box, Deferred, Memory, Source, Tensor
+
+if TYPE_CHECKING:
+    from ckptreg.tensor.gather import Array, Gatherer
 
 _SMALL_ITEM = 32 << 10  # fetched with one read, header and all
 _CACHED_HEADERS = 1024
@@ -42,6 +47,16 @@ class TensorItem(Deferred):
             return _resolve(self)
         except DamagedError as error:
             _explain(error, self.file)
+
+    def gather(self, gatherer: Gatherer, box: Box, out: Array) -> None:
+        # A small chunk costs far more to describe than to copy, so a sound one is only copied.
+        small = self.length <= _SMALL_ITEM and not self.zstd and box.sizes == self.shape
+        if small and (known := _headers.get((self.dtype, self.shape, self.length))):
+            self.file.read_into(self.offset, memoryview(archive := bytearray(self.length)))
+            if known.is_sound(archive):
+                gatherer.fill_from(archive, len(known.head), known.strides, out)
+                return
+        self.resolve().gather(gatherer, box, out)
 
 
 def load_item(key: str, file: Source, offset: int, length: int, zstd: bool) -> Any:

@@ -7,6 +7,7 @@ its checksums. Comparing those bytes is many times faster than parsing them, and
 import re
 
 from attrs import frozen
+from zlib_ng.zlib_ng import crc32
 
 from ckptreg.containers.compressed import Decompressed
 from ckptreg.tensor import DType, Extent, Shape, Source, Tensor, Window
@@ -70,9 +71,20 @@ class CachedHeader:
         """Return the tensor in an archive of the same length, or None if its header differs."""
         if archive.read(0, len(self.head)) != self.head:
             return None
-        directory = archive.read(self.directory_offset)
-        if int.from_bytes(directory) & self.mask != self.directory:
+        if (crc := self._crc32(archive.read(self.directory_offset))) is None:
             return None
-        crc = int.from_bytes(directory[self.crc_offset : self.crc_offset + 4], "little")
         record = Extent(archive, len(self.head), self.size, f"{archive.name} (record data/0)", crc)
         return Window(self.dtype, self.shape, record, 0, self.strides)
+
+    def is_sound(self, archive: bytearray) -> bool:
+        """Whether an archive of the same length has this header, and its data passes its CRC32."""
+        if not archive.startswith(self.head):
+            return False
+        data = archive[len(self.head) : len(self.head) + self.size]
+        return self._crc32(archive[self.directory_offset :]) in (0, crc32(data))
+
+    def _crc32(self, directory: bytes | bytearray) -> int | None:
+        """Return the checksum that a directory gives for the data, or None if it differs."""
+        if int.from_bytes(directory) & self.mask != self.directory:
+            return None
+        return int.from_bytes(directory[self.crc_offset : self.crc_offset + 4], "little")

@@ -95,6 +95,11 @@ class Gatherer:
         """Put the bits of `box` into the part of `out` at `place`."""
         tensor.gather(self, box, part_of(out, place))
 
+    def fill_from(self, data: bytearray, offset: int, strides: Shape, out: Array) -> None:
+        """Fill `out` from bytes that have been read and checked already."""
+        steps = [stride * out.itemsize for stride in strides]
+        out[...] = np.ndarray(out.shape, out.dtype, data, offset, steps)
+
     def fill_strided(self, source: Source, offset: int, strides: Shape, out: Array) -> None:
         """Fill `out` from the elements of `source` that begin at byte `offset`."""
         itemsize = out.itemsize

@@ -19,7 +19,7 @@ from attrs import astuple, evolve, fields, frozen
 from ckptreg.errors import DamagedError
 from ckptreg.tensor import op_calls
 from ckptreg.tensor.box import Box, Shape, boxes_of_range
-from ckptreg.tensor.columns import Rows, column
+from ckptreg.tensor.columns import FEW_ROWS, Rows, column
 from ckptreg.tensor.dtypes import DType, as_dtype
 from ckptreg.tensor.op_parts import aligned, part_for
 from ckptreg.tensor.shapes import checked_shape, checked_strides
@@ -298,6 +298,10 @@ class Sharded(Tensor):
         return Tensor.op_depth(self)
 
     def gather(self, gatherer: Gatherer, box: Box, out: Array) -> None:
+        if box.sizes == self.shape and len(self.ranks) <= FEW_ROWS:
+            for row, whole, index in self.tiling.tiles:
+                self.data[row].gather(gatherer, whole, out[index])
+            return
         for row, tile, part in self.tiling.find(box):
             gatherer.fill_part(self.data[row], part.relative_to(tile), out, part.relative_to(box))
 

@@ -67,6 +67,12 @@ class Tiling:
     def cuts_only_dim_0(self) -> bool:
         return all(sizes[1:] == self.shape[1:] for sizes in self.sizes)
 
+    @cached_property
+    def tiles(self) -> Sequence[tuple[int, Box, Any]]:
+        """For each distinct box: its row, all of its data, and its index into an array."""
+        found = self._near(self._index.rows, Box.whole(self.shape))
+        return [(row, Box.whole(box.sizes), (*box.slices, ...)) for row, box in found]
+
     def find(self, wanted: Box) -> Iterator[tuple[int, Box, Box]]:
         """The row and box of each distinct box that meets `wanted`, and their intersection."""
         rows, dim, starts, longest, _ = self._index

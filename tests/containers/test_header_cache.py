@@ -46,3 +46,12 @@ def test_no_changed_byte_makes_it_disagree_with_the_parser(header):
                 assert tensor == load_torch_save(damaged)
             except CkptregError as error:  # the checksum of a record that is known to be whole
                 assert "CRC32" in str(error)  # noqa: PT017
+
+
+def test_an_archive_is_sound_only_if_it_opens_and_has_its_data(header):
+    data = saved(-arange(3, 3))
+    assert header.is_sound(bytearray(data))
+    for at in range(len(data)):
+        damaged = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+        if header.is_sound(bytearray(damaged)):
+            assert header.open(Memory(damaged)).tobytes() == (-arange(3, 3)).numpy().tobytes()
