@@ -11,6 +11,7 @@ from ckptreg.checkpoint import Comparison
 from ckptreg.errors import PluginError
 from ckptreg.notes import Note
 from ckptreg.tensor import Tensor
+from ckptreg.tensor.resharded import ShardTable
 
 
 @frozen(eq=False)
@@ -34,6 +35,45 @@ def size_of(segment: Segment) -> int:
 
 
 @frozen(eq=False)
+class Frame:
+    """The segments that store any shard of one dtype and shape. Their tensor stands for it."""
+
+    segments: Sequence[Segment]
+    size: int = field(init=False)
+
+    @size.default
+    def _measure(self) -> int:
+        return sum(map(size_of, self.segments))
+
+    def around(self, data: Tensor) -> list[Segment]:
+        checksum = Checksum((data,))
+        return [
+            part if type(part) is bytes else checksum if type(part) is Checksum else data
+            for part in self.segments
+        ]
+
+
+@frozen(eq=False)
+class SegmentTable:
+    """A lazy file's segments as columns, with a row for each shard that it stores.
+
+    The engine measures, digests and estimates such a file without an object for each shard.
+    """
+
+    frames: list[Frame] = field(factory=list)
+    tensors: list[ShardTable | None] = field(factory=list)
+    """None where the frame is written as it is."""
+    shards: list[int] = field(factory=list)
+    """Which of its tensor's shards a row stores."""
+
+    def __call__(self) -> list[Segment]:
+        segments: list[Segment] = []
+        for frame, tensor, shard in zip(self.frames, self.tensors, self.shards, strict=True):
+            segments += frame.segments if tensor is None else frame.around(tensor.data[shard])
+        return segments
+
+
+@frozen(eq=False)
 class PlannedFile:
     name: str
     """Its path inside the output folder."""
@@ -45,6 +85,10 @@ class PlannedFile:
         return callable(self._segments)
 
     @property
+    def table(self) -> SegmentTable | None:
+        return self._segments if isinstance(self._segments, SegmentTable) else None
+
+    @property
     def segments(self) -> Sequence[Segment]:
         """The file's contents, end to end. A lazy file is planned again at each access."""
         return self._segments() if callable(self._segments) else self._segments
@@ -52,9 +96,11 @@ class PlannedFile:
     @property
     def size(self) -> int:
         """The size in bytes. A lazy file is planned for it only if it has never been expanded."""
-        if self._size is None:
-            return self._remember(sum(map(size_of, self.segments)))
-        return self._size
+        if self._size is not None:
+            return self._size
+        if self.table:
+            return self._remember(sum([frame.size for frame in self.table.frames]))
+        return self._remember(sum(map(size_of, self.segments)))
 
     def expanded(self) -> "PlannedFile":
         """Return this file with its segments in memory. A lazy file keeps only their size."""

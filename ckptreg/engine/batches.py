@@ -3,14 +3,16 @@
 The engine passes over the batches twice: to validate, measure and digest the files before anything
 is written, and then to write them. The first batch is kept in between, so a plan that fits in one
 is planned once. Only the files of one batch share the read of a tensor, so batches are large.
+A file with a table of segments stays a table until it is scheduled.
 """
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
 from ckptreg.errors import PluginError
-from ckptreg.plan import Checksum, Plan, PlannedFile
+from ckptreg.plan import Checksum, Plan, PlannedFile, Segment
 
 T = TypeVar("T")
 Batch = list[PlannedFile]
@@ -40,14 +42,23 @@ class Batches:
 
 def _next_batch(files: Iterator[PlannedFile]) -> Batch:
     batch, held = [], 0
-    for file in map(PlannedFile.expanded, files):
-        _require_summed_tensors([file])  # where a batch ends must not decide what is valid
+    for file in files:
+        if file.table:
+            counts = Counter(file.table.frames)
+            held += sum(_memory(frame.segments) * count for frame, count in counts.items())
+        else:
+            file = file.expanded()
+            _require_summed_tensors([file])  # where a batch ends must not decide what is valid
+            held += _memory(file.segments)
         batch.append(file)
-        held += _SEGMENT_BYTES * len(file.segments)
-        held += sum(len(segment) for segment in file.segments if type(segment) is bytes)
         if held >= BATCH_BYTES:
             break
     return batch
+
+
+def _memory(segments: Sequence[Segment]) -> int:
+    literal = sum([len(segment) for segment in segments if type(segment) is bytes])
+    return literal + _SEGMENT_BYTES * len(segments)
 
 
 def _require_summed_tensors(files: Batch) -> None:

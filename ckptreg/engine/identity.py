@@ -6,6 +6,7 @@ described by its class and its fields, and its inputs are among those.
 
 import hashlib
 import marshal
+from array import array
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from operator import attrgetter
@@ -14,11 +15,11 @@ from typing import Any, NamedTuple
 import attrs
 
 from ckptreg.errors import DamagedError
-from ckptreg.plan import Checksum, Plan, PlannedFile
+from ckptreg.plan import Checksum, Frame, Plan, PlannedFile, Segment, SegmentTable
 from ckptreg.storage.local import LocalFile
 from ckptreg.storage.store import StoredFile
 from ckptreg.tensor import Box, DType, Leaf, Memory, Op, Source, Tensor
-from ckptreg.tensor.columns import Integers
+from ckptreg.tensor.columns import FEW_ROWS, Integers
 
 _PLAIN = frozenset({int, str, bool, float, bytes, type(None)})
 _WORTH_SHARING = 500
@@ -58,17 +59,31 @@ class PlanDigest:
         self._sources = sources.values()
         self.stored: dict[int, Source | StampedLeaf] = {id(each): each for each in self._sources}
         """The source's files, and every other file and leaf that a planned tensor is made from."""
+        # The tables of all batches have the same tensors, which last as long as the plan does.
+        self._table_tensors = {id(None): b"-"}
+        self._describe_for_tables = _Describer(self.stored)
 
     def add(self, batch: Sequence[PlannedFile]) -> None:
-        tensors = []
+        tensors: list[Tensor] = []
+        tables = [file.table for file in batch if file.table]
+
+        @cache
+        def framed(frame: Frame) -> bytes:
+            return hashlib.sha256(b"".join(map(_outline, frame.segments))).digest()
+
         for file in batch:
             self._outline.update(ascii((file.name, file.size)).encode())
-            for segment in file.segments:
-                if isinstance(segment, Tensor):
-                    tensors.append(segment)
-                    self._outline.update(f"{segment.dtype.name}{segment.shape}".encode())
-                else:
-                    self._outline.update(b"crc" if isinstance(segment, Checksum) else segment)
+            if file.table:
+                self._outline.update(b"".join(map(framed, file.table.frames)))
+                rows = zip(file.table.frames, file.table.tensors, strict=True)
+                segments = [
+                    part for frame, tensor in rows if tensor is None for part in frame.segments
+                ]
+            else:
+                segments = list(file.segments)
+                for segment in segments:
+                    self._outline.update(_outline(segment))
+            tensors += [segment for segment in segments if isinstance(segment, Tensor)]
         if self._origins is None:
             return
         describe = _Describer(self.stored)
@@ -76,8 +91,18 @@ class PlanDigest:
             self._origins.update(b"".join(sorted(map(describe, self._sources))))
             for tensor in tensors:
                 self._origins.update(describe(tensor))
+            for table in tables:
+                self._origins.update(self._describe_table(table))
         except (_Opaque, ValueError):  # marshal refuses a value that is not plain
             self._origins = None
+
+    def _describe_table(self, table: SegmentTable) -> bytes:
+        known, ids = self._table_tensors, list(map(id, table.tensors))
+        if not known.keys() >= set(ids):
+            for key, tensor in zip(ids, table.tensors, strict=True):
+                if key not in known:
+                    known[key] = hashlib.sha256(self._describe_for_tables(tensor)).digest()
+        return b"".join(map(known.__getitem__, ids)) + array("q", table.shards).tobytes()
 
     @property
     def outline(self) -> str:
@@ -102,6 +127,14 @@ class PlanDigest:
         return hashlib.sha256(described.encode()).hexdigest()
 
 
+def _outline(segment: Segment) -> bytes:
+    if isinstance(segment, bytes):
+        return segment
+    return (
+        b"crc" if isinstance(segment, Checksum) else f"{segment.dtype.name}{segment.shape}".encode()
+    )
+
+
 class _Describer:
     """Turns a tensor into plain values. What tensors share is described once, by a digest."""
 
@@ -118,7 +151,7 @@ class _Describer:
             return node.name
         if known := self._shared.get(id(node)):
             return known[1]
-        if isinstance(node, (tuple, list)):
+        if isinstance(node, (tuple, list)) and len(node) <= FEW_ROWS:
             return tuple(node) if _PLAIN.issuperset(map(type, node)) else list(map(self, node))
         if kind in _PLAIN:
             return node
@@ -133,6 +166,8 @@ class _Describer:
 
     def _fields(self, node: Any) -> Any:
         kind: type = type(node)
+        if isinstance(node, (tuple, list)):  # a long column, which many tensors may share
+            return tuple(node) if _PLAIN.issuperset(map(type, node)) else list(map(self, node))
         if kind is Memory:
             return hashlib.sha256(node.data).digest()
         if kind is Integers:

@@ -15,18 +15,19 @@ Scheduling opens no file, and the same files always give the same steps.
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
 from attrs import evolve
 
-from ckptreg.engine.cuts import in_bands, part_bounds
+from ckptreg.engine.bands import in_bands
+from ckptreg.engine.cuts import part_bounds
 from ckptreg.engine.steps import Copy, Crcs, Put, Range, Send, Span, Sum, Write, checksum_of
 from ckptreg.engine.worker import Step
 from ckptreg.plan import Checksum, PlannedFile, Segment, size_of
 from ckptreg.storage.staging.output import LocalOutput, Output, Receipts, RemoteOutput
-from ckptreg.tensor import Box, Tensor, runs
+from ckptreg.tensor import Tensor, runs
 
 _BLOCKS_HELD = 4  # how far a part waits for a checksum's data: half of a worker's memory
 
@@ -36,7 +37,8 @@ class Schedule:
         self._output = output
         # Only this knows where segments lie. Steps get their places from it.
         self._offsets = {
-            file: array("q", accumulate(map(size_of, file.segments), initial=0)) for file in files
+            file: array("q", accumulate(map(size_of, file.segments), initial=0))
+            for file in map(PlannedFile.expanded, files)
         }
         self._ranges = self._summed_ranges()
         self.first: Sequence[Copy | Send | Span]
@@ -95,11 +97,15 @@ class Schedule:
                         writes = wanted.setdefault(id(base), (base, []))[1]
                         writes.append(Write(box, file.name, offset, summed))
                         offset += box.numel * base.dtype.itemsize
-        return [
-            Copy(base, reduce(Box.hull, (write.box for write in band)), band, output)
-            for base, writes in wanted.values()
-            for band in in_bands(writes, base.dtype.itemsize, block_bytes)
-        ]
+        copies, bands_of = [], cache(in_bands)
+        for base, whole in wanted.values():
+            boxes, names, offsets, sums = zip(*whole, strict=True)
+            for box, _, parts, _ in bands_of(boxes, base.dtype.itemsize, block_bytes):
+                writes = [
+                    Write(part, names[i], offsets[i] + skip, sums[i]) for i, part, skip in parts
+                ]
+                copies.append(Copy(base, box, writes, output))
+        return copies
 
     def _headers(self, output: LocalOutput, crcs: Crcs) -> Iterator[Put]:
         """Yield a step for each run of bytes that is not tensor data."""

@@ -73,7 +73,9 @@ def _guarded(file: PlannedFile | CallbackFile, offer: Offer[Writer]) -> PlannedF
     """Lazy files and callbacks run the writer's code later, when the engine asks for them."""
     if isinstance(file, CallbackFile):
         return evolve(file, write=partial(_call_back, file, str(offer)))
-    return lazy_file(file.name, _plan_file, file, offer) if file.is_lazy else file
+    if file.is_lazy and not file.table:
+        return lazy_file(file.name, _plan_file, file, offer)
+    return file
 
 
 def _plan_file(file: PlannedFile, offer: Offer[Writer]) -> Sequence[Segment]:

@@ -1,11 +1,13 @@
 """Questions about what a tensor is made of. They follow `Tensor.inputs`, and read nothing."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import repeat
 
 from ckptreg.tensor.box import Box
 from ckptreg.tensor.lazy import Op, Reshape, Shard, Sharded, Slice, Tensor, Zeros
 from ckptreg.tensor.ops import Marked
+from ckptreg.tensor.resharded import Resharded, ShardTable
 
 
 def walk(tensors: Iterable[Tensor], seen: set[int] | None = None) -> Iterator[Tensor]:
@@ -83,6 +85,17 @@ def runs(tensor: Tensor, box: Box | None = None) -> Iterator[tuple[Tensor, Box]]
         yield tensor, box
 
 
+def shard_runs(table: ShardTable, rows: Sequence[int]) -> Iterator[tuple[Tensor, Sequence[Box]]]:
+    """The `runs` of some shards that are not empty. Boxes of one tensor may come together."""
+    if isinstance(table, Resharded):
+        boxes = list(map(table.tiling.boxes.__getitem__, rows))
+        if not any(map(_keeps_order, repeat(table.base), boxes)):
+            yield table.base, boxes
+            return
+    for data in map(table.data.__getitem__, rows):
+        yield from ((base, [box]) for base, box in runs(data))
+
+
 def _keeps_order(tensor: Tensor, box: Box) -> bool:
     """Whether `runs` should replace a box by its input boxes."""
     if isinstance(tensor, Reshape):
@@ -92,4 +105,4 @@ def _keeps_order(tensor: Tensor, box: Box) -> bool:
         # Stored shards stay joined: a block may span many of them, and the plan stays small.
         joins_views = bool(tensor.inputs) and type(tensor.inputs[0]) in (Slice, Reshape)
         return joins_views and tensor.tiling.cuts_only_dim_0
-    return isinstance(tensor, (Slice, Marked))
+    return isinstance(tensor, (Slice, Marked, Resharded))
