@@ -19,6 +19,7 @@ _HOME = "torch.distributed._shard"
 _KIND = Global(f"{_HOME}.sharded_tensor.api", "ShardedTensor")
 _REMOTE_DEVICE = Global("torch.distributed.remote_device", "_remote_device")
 _METADATA = f"{_HOME}.sharded_tensor.metadata"
+_FEW_SHARDS = 16  # for more, it pays to pickle their list once for all ranks
 
 
 def is_sharded_tensor(node: Any) -> bool:
@@ -66,7 +67,7 @@ class Encoder:
 
         contiguous = Global(_METADATA, "MEM_FORMAT_ENCODING")(0)
         properties = dtype_record(tensor), STRIDED, False, contiguous, False
-        self._metadata = Global(_METADATA, "ShardedTensorMetadata").instance(
+        metadata = Global(_METADATA, "ShardedTensorMetadata").instance(
             {
                 "shards_metadata": described,
                 "size": Size(tensor.shape),
@@ -75,10 +76,13 @@ class Encoder:
         )
         if (dim := _chunked_dim([box for box, _ in boxes], tensor.shape)) is None:
             kind_of_spec = Global(f"{_HOME}.sharding_spec.api", "EnumerableShardingSpec")
-            self._spec = kind_of_spec.instance({"shards": described})
+            spec = kind_of_spec.instance({"shards": described})
         else:
             kind_of_spec = Global(f"{_HOME}.sharding_spec.chunk_sharding_spec", "ChunkShardingSpec")
-            self._spec = kind_of_spec.instance({"dim": dim, "placements": places})
+            spec = kind_of_spec.instance({"dim": dim, "placements": places})
+        self._shared: Sequence[Any] = metadata, spec
+        if len(boxes) > _FEW_SHARDS:
+            self._shared = kit.Recurring(metadata), kit.Recurring(spec)
 
     def record(self, group_rank: int, world_size: int) -> Foreign:
         local = [
@@ -95,7 +99,8 @@ class Encoder:
                 "global_world_size": world_size,
             }
         )
-        state = local, self._metadata, group, self._spec, False
+        metadata, spec = self._shared
+        state = local, metadata, group, spec, False
         return subclass_record(_KIND, self._tensor, state)
 
 
