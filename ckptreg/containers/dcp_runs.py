@@ -8,11 +8,11 @@ where a frame begins inside it, is left to the unpickler.
 
 import re
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import chain, repeat
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from attrs import frozen
 
@@ -81,6 +81,11 @@ def _names(template: str) -> frozenset[str | Global]:
     slots = set(_SLOT.findall(template)) - {"put"}
     own = frozenset(_CLASSES.get(slot, slot) for slot in slots - _PARTS.keys())
     return own.union(*(_names(_PARTS[slot]) for slot in slots & _PARTS.keys()))
+
+
+def _integers(spellings: Iterable[bytes]) -> Iterator[int]:
+    order: Literal["little"] = "little"
+    return map(int.from_bytes, spellings, repeat(order))
 
 
 class _Irregular(Exception):
@@ -158,7 +163,7 @@ class _Runs:
         # The memo grows record by record, because one may fetch what the one before has spelled.
         added = zip(map(text, keys), map(size, offsets), map(text, paths), strict=True)
         self.memo.extend(chain.from_iterable(chain.from_iterable(added)))
-        starts, lengths = (array("q", map(int.from_bytes, n, repeat("little"))) for n in numbers)
+        starts, lengths = (array("q", _integers(column)) for column in numbers)
         columns = texts.column(keys), sizes.column(offsets), texts.column(paths), starts, lengths
         stack += Places(*columns), None
         return at + sum(map(len, records))
@@ -204,8 +209,7 @@ class _Runs:
         if not spelling:
             return None, ()
         if (fetch := _FETCH.match(spelling)) and fetch.end() < len(spelling):
-            numbers = _NUMBER.findall(spelling, fetch.end())
-            size = Size(map(int.from_bytes, numbers, repeat("little")))
+            size = Size(_integers(_NUMBER.findall(spelling, fetch.end())))
             tuples = (_UNMADE,) * (2 if size else 1)  # the empty tuple is never memoized
             return size, (*tuples, size) * self._memoizes
         size = self._fetch(spelling, Size)

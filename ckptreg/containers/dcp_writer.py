@@ -39,9 +39,9 @@ class _Item(NamedTuple):
     shard: int | None
     """The row of the shard that it stores, if it stores one."""
     holders: Sequence["_DataFile"]
-    index: bytes
+    before: bytes
     """The opcodes of its entry in `storage_data` between its key and its file."""
-    length: bytes
+    after: bytes
     """Those after its position."""
 
 
@@ -94,9 +94,9 @@ def plan_dcp(contents: DcpContents, prefix: str = "") -> list[PlannedFile]:
 
 def _place(items: Sequence[_Item], tensor: ShardTable | None, key: bytes, out: bytearray) -> None:
     """Add each item to a file, and its entry of `storage_data` to `out`."""
-    for frame, shard, holders, index, length in items:
+    for frame, shard, holders, before, after in items:
         file = holders[0] if len(holders) == 1 else min(holders, key=attrgetter("size"))
-        out += b"".join((key, index, file.opcodes, pickled_integer(file.size), length))
+        out += b"".join((key, before, file.opcodes, pickled_integer(file.size), after))
         file.size += frame.size
         file.table.frames.append(frame)
         file.table.tensors.append(None if shard is None else tensor)
@@ -111,7 +111,7 @@ def _chunks(
     for row, box in enumerate(tiling.boxes):
         if box.numel:
             copies[box].append(row)
-    items, records = [], []
+    items, records = [], list[bytes]()
     # An empty tensor still needs a chunk.
     for number, (box, rows) in enumerate((copies or {Box.whole(tiling.shape): []}).items()):
         offsets, sizes = map(_size, box)
@@ -123,8 +123,8 @@ def _chunks(
 
 
 def _item(frame: Frame, shard: int | None, holders: Sequence[_DataFile], index: bytes) -> _Item:
-    index = _GET["index"] + index + _END + _GET[STORAGE_INFO] + _NEW + _GET["relative_path"]
-    return _Item(frame, shard, holders, index, _GET["length"] + pickled_integer(frame.size) + _END)
+    before = _GET["index"] + index + _END + _GET[STORAGE_INFO] + _NEW + _GET["relative_path"]
+    return _Item(frame, shard, holders, before, _GET["length"] + pickled_integer(frame.size) + _END)
 
 
 @lru_cache(maxsize=1024)

@@ -30,6 +30,7 @@ from ckptreg.storage.staging.output import LocalOutput, Output, Receipts, Remote
 from ckptreg.tensor import Tensor, runs
 
 _BLOCKS_HELD = 4  # how far a part waits for a checksum's data: half of a worker's memory
+_LONG_LITERAL = 64 << 10  # worth a write of its own, which spares a copy of it
 
 
 class Schedule:
@@ -112,13 +113,17 @@ class Schedule:
         for file, offsets in self._offsets.items():
             pending = bytearray()
             for segment, (offset, end) in self._segments(file):
-                if isinstance(segment, bytes):
-                    pending += segment
-                elif isinstance(segment, Checksum):
-                    pending += checksum_of(self._terms(segment), crcs)
-                elif pending and end > offset:
+                is_long = end - offset >= _LONG_LITERAL
+                is_data = isinstance(segment, Tensor) and end > offset
+                if pending and (is_data or is_long or len(pending) >= _LONG_LITERAL):
                     yield Put(file.name, offset - len(pending), bytes(pending), output)
                     pending.clear()
+                if isinstance(segment, Checksum):
+                    pending += checksum_of(self._terms(segment), crcs)
+                elif isinstance(segment, bytes) and is_long:
+                    yield Put(file.name, offset, segment, output)
+                elif isinstance(segment, bytes):
+                    pending += segment
             if pending:
                 yield Put(file.name, offsets[-1] - len(pending), bytes(pending), output)
 
