@@ -10,7 +10,8 @@ from ckptreg.containers import torch_pickle
 from ckptreg.containers.bounds import checked_tree, read_header
 from ckptreg.containers.faults import parsing
 from ckptreg.containers.pickler import dumps, unsupported
-from ckptreg.containers.unpickler import TruncatedPickleError, loads
+from ckptreg.containers.shard_lists import without_shard_lists
+from ckptreg.containers.unpickler import Runs, TruncatedPickleError, loads
 from ckptreg.containers.zip import MAGIC, ZipArchive, plan_zip
 from ckptreg.errors import DamagedError, UnsupportedError
 from ckptreg.plan import Segment
@@ -32,12 +33,15 @@ def is_torch_save(source: Source) -> bool:
     return first.endswith(b"/data.pkl") or _root(ZipArchive(source)) is not None
 
 
-def load_torch_save(source: Source) -> Any:
-    """Return the saved object. Only headers are read, and nothing that it names is imported."""
+def load_torch_save(source: Source, *, shard_lists: bool = True) -> Any:
+    """Return the saved object. Only headers are read, and nothing that it names is imported.
+
+    Without `shard_lists`, a ShardedTensor may lack its lists of all ranks' shards.
+    """
     head = first_bytes(source, 32)
     with parsing(source.name, "torch.save data"):
         if head.startswith(MAGIC):
-            return _load_zip(source)
+            return _load_zip(source, shard_lists)
         if _LEGACY_MAGIC in head:
             return _load_legacy(source)
     refuse_placeholder(source)
@@ -61,7 +65,7 @@ def torch_save_name(source: Source) -> str | None:
     return None if name in ("", "archive") else name
 
 
-def _load_zip(source: Source) -> Any:
+def _load_zip(source: Source, shard_lists: bool) -> Any:
     archive = ZipArchive(source)
     if (root := _root(archive)) is None:
         raise DamagedError(f"{source.name} is a zip archive, but not one that torch.save wrote.")
@@ -80,8 +84,12 @@ def _load_zip(source: Source) -> Any:
 
     calls = torch_pickle.decoders(source.name)
     pickled = archive.read(f"{root}data.pkl")
-    tree, end = loads(pickled, source.name, calls=calls, persistent=storage)
-    return checked_tree(tree, source.name, end)
+
+    def load(runs: Runs | None) -> Any:
+        tree, end = loads(pickled, source.name, calls=calls, persistent=storage, runs=runs)
+        return checked_tree(tree, source.name, end)
+
+    return load(None) if shard_lists else without_shard_lists(pickled, load)
 
 
 def _checked_key(key: Any) -> Any:

@@ -1,38 +1,15 @@
-"""Where to cut tensors into bands, and files into parts."""
+"""Where to cut files into parts."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
-from functools import reduce
+from collections.abc import Sequence
 from itertools import pairwise
 
-from ckptreg.engine.steps import Write
 from ckptreg.plan import Checksum, PlannedFile
 from ckptreg.storage.staging.output import PartSizes
-from ckptreg.tensor import Box, Tensor
+from ckptreg.tensor import Tensor
 
 _CLOSE_BEHIND = 64 << 10  # how far past its data a one-record archive repeats the checksum
 _LONGEST_WHOLE_ROW = 1 << 20
-
-
-def in_bands(writes: list[Write], itemsize: int, block_bytes: int) -> Iterator[list[Write]]:
-    """Group the writes of one tensor by bands of one block, cutting those that cross a band's end.
-
-    What a band holds of a box is one run of the box's bytes.
-    """
-    hull = reduce(Box.hull, (write.box for write in writes))
-    if hull.numel * itemsize <= block_bytes:
-        yield writes
-        return
-    bands = list(hull.bands(block_bytes // itemsize))
-    starts = [band.offsets for band in bands]
-    parts: list[list[Write]] = [[] for _ in bands]
-    for box, name, offset, summed in writes:
-        last = tuple(stop - 1 for stop in box.stops)
-        for index in range(bisect_right(starts, box.offsets) - 1, bisect_right(starts, last)):
-            if shared := box.intersect(bands[index]):
-                parts[index].append(Write(shared, name, offset, summed))
-                offset += shared.numel * itemsize
-    yield from filter(None, parts)
 
 
 def part_bounds(

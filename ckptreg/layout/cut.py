@@ -14,6 +14,8 @@ from ckptreg.layout.grid import Mesh
 from ckptreg.layout.rules import Split
 from ckptreg.tensor import Box, Shape, Shard, Tensor
 from ckptreg.tensor.box import Runs, boxes_of_runs, cut_runs, length_of
+from ckptreg.tensor.resharded import Resharded
+from ckptreg.tensor.tiling import Tiling
 
 Holders = Mapping[str, Collection[int]]
 """For each axis on which some ranks lack a tensor, the coordinates that hold it."""
@@ -68,12 +70,25 @@ class Cut:
                 tensor = Tensor.concat([tensor.narrow(dim, *run) for run in runs], dim)
         return tensor
 
+    def shard(self, tensor: Tensor) -> Tensor:
+        """`tensor`, with the boxes that the ranks hold for its shards."""
+        return Resharded(tensor.dtype, tensor.shape, tensor, *_shard_columns(self))
+
     def _runs(self, rank: int) -> tuple[Runs, ...]:
         if not self.holds(rank):
             require_everywhere(self.name, self.holders)
         at, axes = self.layout.coordinate(rank), self.layout.axes
         steps = [(each.dim, tuple(each.sections), axes[a], at[a]) for a, each in self._splits]
         return _held(tuple(self.shape), *steps)
+
+
+@lru_cache(maxsize=256)
+def _shard_columns(cut: Cut) -> tuple[Tiling, tuple[int, ...]]:
+    ranks = range(cut.layout.world_size)
+    offsets, sizes, holders = zip(
+        *[(*box, r) for r in ranks for box, _ in cut.boxes(r)], strict=True
+    )
+    return Tiling(cut.shape, offsets, sizes), holders
 
 
 @lru_cache(maxsize=4096)  # a model has few shapes, and many tensors and slots of each

@@ -23,7 +23,7 @@ from ckptreg.checkpoint.unread import unread_entries
 from ckptreg.containers.dcp import DCP_FILES, DcpContents, load_dcp
 from ckptreg.containers.dcp_writer import plan_dcp
 from ckptreg.containers.faults import parsing
-from ckptreg.containers.pickler import dump_pickle
+from ckptreg.containers.pickler import Recurring, dump_pickle
 from ckptreg.containers.safetensors import (
     SAFETENSORS_DTYPES,
     is_safetensors,
@@ -156,6 +156,7 @@ __all__ = [
     "RankFiles",
     "RankGrid",
     "Reader",
+    "Recurring",
     "Role",
     "Rotary",
     "Row",

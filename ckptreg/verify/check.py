@@ -1,7 +1,7 @@
 """Reading all of a checkpoint, and listing every fault that its files can show."""
 
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -18,7 +18,7 @@ from ckptreg.reading.detection import detect
 from ckptreg.reading.opening import Readable, open_checkpoint
 from ckptreg.reading.rules import RulesLike, load_rules
 from ckptreg.storage.location import Location
-from ckptreg.tensor import Tensor
+from ckptreg.tensor import Source, Tensor
 from ckptreg.verify.entries import Globs, label_of, matched
 from ckptreg.verify.read_pass import run_scans
 from ckptreg.verify.replica_checks import labelled_replicas, tie_comparisons
@@ -32,7 +32,7 @@ from ckptreg.verify.scans import (
     totals,
 )
 
-_CONTAINERS = {
+_CONTAINERS: dict[str, Callable[[Source], Any]] = {
     ".safetensors": load_safetensors,
     **dict.fromkeys([".pt", ".pth", ".bin", ".ckpt"], load_torch_save),
 }

@@ -29,7 +29,7 @@ FIRST_RELEASE = """
 """
 ADDED = """
     Convention Family Stack Transpose blocks
-    ADAMW_DEFAULTS Leaf OnlyOn Op RankGrid Role cannot_express flatten_optimizer lazy_file
+    ADAMW_DEFAULTS Leaf OnlyOn Op RankGrid Recurring Role cannot_express flatten_optimizer lazy_file
     load_weight_files main_dtype match_globs rename_parameters unread_entries unused_options
     with_saved_settings with_side_json
 """

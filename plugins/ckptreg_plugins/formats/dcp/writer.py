@@ -63,13 +63,7 @@ def _distributed(checkpoint: Checkpoint, layout: Layout) -> Checkpoint:
     """Cut the tensors into the shards that `layout` gives. Rank 0 holds all that is not split."""
 
     def shard(key: str | int, tensor: Tensor) -> Tensor:
-        cut = layout.cut(str(key), tensor.shape)
-        shards = [
-            Shard(box, tensor.region(box), rank)
-            for rank in range(layout.world_size)
-            for box, _ in cut.boxes(rank)
-        ]
-        return Tensor.from_shards(tensor.dtype, tensor.shape, shards)
+        return layout.cut(str(key), tensor.shape).shard(tensor)
 
     def whole(tensor: Tensor) -> Tensor:
         if len(tensor.shards) == 1 and tensor.shards[0].rank == 0:

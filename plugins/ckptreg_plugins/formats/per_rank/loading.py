@@ -90,7 +90,7 @@ def _load(file: Location, rank: int, shard_order: str | None) -> _File:
 
     source = file.open()
     with kit.parsing(file, "sharded state"):
-        tree = map_with_paths(kit.load_torch_save(source), decode)
+        tree = map_with_paths(kit.load_torch_save(source, shard_lists=False), decode)
         infos = [local.info for local in found.values()]
         own = next((int(info.rank) for info in infos if info.rank is not None), None)
         world_size = max((int(info.world_size) for info in infos), default=0)
