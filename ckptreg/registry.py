@@ -1,7 +1,8 @@
 """The installed plugins, and the formats and architectures that they offer."""
 
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
 from typing import Any, Generic, TypeVar, get_type_hints
 
@@ -64,14 +65,42 @@ class Registry:
         self._manager.add_hookspecs(hookspecs)
         self.readers: list[Offer[Reader]] = []
         self.writers: list[Offer[Writer]] = []
-        self.architectures: list[Offer[Architecture]] = []
-        self.conventions: list[Offer[Convention]] = []
+        self._architectures: list[Offer[Architecture]] = []
+        self._conventions: list[Offer[Convention]] = []
+        self._unloaded: list[metadata.EntryPoint] = []
+        self._loading = threading.RLock()
         self.broken: list[BrokenPlugin] = []
         self._known_trainers: tuple[list[Offer[Convention]], list[Convention]] = [], []
 
+    @property
+    def architectures(self) -> list[Offer[Architecture]]:
+        self.load_models()
+        return self._architectures
+
+    @property
+    def conventions(self) -> list[Offer[Convention]]:
+        self.load_models()
+        return self._conventions
+
+    @property
+    def general_conventions(self) -> list[Offer[Convention]]:
+        """Those that rename any model. Every conversion asks them, so they are not put off."""
+        return [offer for offer in unshadowed(self._conventions) if offer.item.is_general]
+
     def load_installed(self) -> None:
+        """Load the plugins, except those of the group for models, which most jobs never need."""
+        points = metadata.entry_points()
+        self._unloaded = list(points.select(group="ckptreg.models"))
+        self._load(points.select(group="ckptreg"))
+
+    def load_models(self) -> None:
+        with self._loading:
+            points, self._unloaded = self._unloaded, []
+            self._load(points)
+
+    def _load(self, points: Iterable[metadata.EntryPoint]) -> None:
         # pluggy's own loader stops at a plugin that fails, and skips a repeated name in silence.
-        for point in sorted(metadata.entry_points(group="ckptreg"), key=lambda point: point.value):
+        for point in sorted(points, key=lambda point: point.value):
             distribution = point.dist.name if point.dist else point.module
             try:
                 self.add(point.load(), point.name, distribution)
@@ -92,8 +121,8 @@ class Registry:
         tables: dict[str, tuple[type, list[Any]]] = {
             "ckptreg_readers": (Reader, self.readers),
             "ckptreg_writers": (Writer, self.writers),
-            "ckptreg_architectures": (Architecture, self.architectures),
-            "ckptreg_conventions": (Convention, self.conventions),
+            "ckptreg_architectures": (Architecture, self._architectures),
+            "ckptreg_conventions": (Convention, self._conventions),
         }
         added: list[tuple[list[Any], Any]] = []
 

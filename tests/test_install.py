@@ -53,8 +53,8 @@ def test_every_file_and_entry_point_is_installed(installed):
         assert [name for name in found | expected if found.get(name) != expected.get(name)] == []
     (distribution,) = distributions(path=[str(site)])
     project = tomllib.loads((tree / "pyproject.toml").read_text())["project"]
-    points = {each.name: each.value for each in distribution.entry_points.select(group="ckptreg")}
-    assert points == project["entry-points"]["ckptreg"]
+    for group, expected in project["entry-points"].items():
+        assert {p.name: p.value for p in distribution.entry_points.select(group=group)} == expected
 
 
 def test_an_installed_copy_converts(installed, tmp_path):

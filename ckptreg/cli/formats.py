@@ -31,6 +31,7 @@ def run(args: Namespace) -> int:
         for key, found in known.items()
         if name in (None, found["name"], f"{found['distribution']}:{found['name']}")
     }
+    registry().load_models()
     broken = registry().broken
     for plugin in broken:
         terminal.say_stderr(

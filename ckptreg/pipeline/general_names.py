@@ -12,15 +12,15 @@ from ckptreg.models.options import KEEP
 from ckptreg.pipeline.request import Request
 from ckptreg.plugin_errors import plugin_errors
 from ckptreg.recognition import model_of
-from ckptreg.registry import registry, unshadowed
+from ckptreg.registry import registry
 
 TORCH = "torch"
 
 
 def map_general_names(checkpoint: Checkpoint, request: Request) -> tuple[Checkpoint, Request]:
     """Map to or from such a convention. The request that is returned asks for what is left."""
-    for offer in unshadowed(registry().conventions):
-        if offer.item.is_general and request.model_options.names != KEEP:
+    for offer in registry().general_conventions:
+        if request.model_options.names != KEEP:
             with plugin_errors(offer, "map the model's names"):
                 checkpoint, request = _mapped(checkpoint, request, offer.item)
     return checkpoint, _asking(request, KEEP) if request.model_options.names == TORCH else request

@@ -117,8 +117,10 @@ def test_a_command_imports_little_that_it_does_not_use():
         import sys
         from ckptreg.cli.main import main
         assert main(["--help"]) == 0 and "attrs" not in sys.modules
+        assert main(["digest", sys.argv[1]]) == 0
+        assert not [name for name in sys.modules if name.startswith("ckptreg_plugins.families")]
         assert main(["inspect", sys.argv[1]]) == 0
-        larger = ("deepspeed", "megatron", "metaseq", "per_rank")
+        larger = ("trainers.deepspeed", "trainers.megatron", "trainers.metaseq", "formats.per_rank")
         unused = {f"ckptreg_plugins.{p}.{part}" for p in larger for part in ("reader", "writer")}
         unused |= {"ckptreg.cli.convert", "ckptreg.cli.habits", "torch", "rich", "shtab"}
         assert not unused & sys.modules.keys()"""

@@ -143,7 +143,7 @@ def test_compact_moments_follow_exactly_or_are_refused(kind, change, tmp_path):
     is_factored = kind in ("adafactor", "transformers")
     if change in ("transposed", "fused" if is_factored else "rows"):
         with pytest.raises(
-            kit.UnsupportedError, match=r"The slot \w+ of 0.weight.*--drop optimizer"
+            kit.UnsupportedError, match=r'The slot \w+ of 0.weight.*drop\("optimizer"\)'
         ):
             changed(parts, lazy)
         return

@@ -5,7 +5,6 @@ modules that import it are imported only once a file is read or written.
 """
 
 from ckptreg import toolkit as kit
-from ckptreg_plugins.formats.gguf.convention import Gguf
 from ckptreg_plugins.formats.gguf.reader import GgufReader
 from ckptreg_plugins.formats.gguf.writer import GgufWriter
 
@@ -20,8 +19,3 @@ def ckptreg_readers() -> list[kit.Reader]:
 @kit.hookimpl
 def ckptreg_writers() -> list[kit.Writer]:
     return [GgufWriter()]
-
-
-@kit.hookimpl
-def ckptreg_conventions() -> list[kit.Convention]:
-    return [Gguf()]

@@ -132,3 +132,8 @@ class Gguf(kit.Convention):
         from ckptreg_plugins.formats.gguf.settings import header_settings
 
         return header_settings(architecture, family, checkpoint, config)
+
+
+@kit.hookimpl
+def ckptreg_conventions() -> list[kit.Convention]:
+    return [Gguf()]
