@@ -15,11 +15,21 @@ _EMBEDDING = "model.token_position_embeddings.pp_block.token_embedding.weight"
 _HEAD = "model.lm_head.pp_block.weight"
 _LAYER = "model.decoder.{layer}.pp_block"
 _HEADS = blocks.HEADS, blocks.KV_HEADS
-_SHARED = (*_HEADS, blocks.HIDDEN, blocks.VOCABULARY, "intermediate_size", "num_hidden_layers")
+_SHARED: tuple[str, ...] = (
+    *_HEADS,
+    blocks.HIDDEN,
+    blocks.VOCABULARY,
+    "intermediate_size",
+    "num_hidden_layers",
+)
 _SHARED += ("hidden_act", "rms_norm_eps", "rope_theta", "max_position_embeddings")
 _SHARED += ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
 # Settings that change the outputs, and that transformers' Llama lacks.
-_UNUSUAL = ("no_rope_layer", "rope_seq_len_interpolation_factor", "sliding_window_size")
+_UNUSUAL: tuple[str, ...] = (
+    "no_rope_layer",
+    "rope_seq_len_interpolation_factor",
+    "sliding_window_size",
+)
 _UNUSUAL += ("flex_attention_mask", "moe_config")
 
 

@@ -56,7 +56,7 @@ def load_optimizer(
             "The optimizer has taken no step, so its files name no parameter and are left out."
         )
         return None, [*notes, Note("dropped", message, about="optimizer")]
-    state = {name: _joined(weights[name], each) for name, each in held.items()}
+    state: dict[Any, Slots] = {name: _joined(weights[name], each) for name, each in held.items()}
     return Optimizer(state, _groups(settings)), list(notes)
 
 

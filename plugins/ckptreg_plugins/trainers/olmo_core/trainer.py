@@ -111,7 +111,9 @@ class OlmoCoreWriter(OlmoCore, kit.TrainerWriter):
         if (optimizer := checkpoint.optimizer) and not target.same_format:
             # The loader asks for this key, and then puts the job's own value back.
             groups = [{"initial_lr": group.get("lr"), **group} for group in optimizer.param_groups]
-            checkpoint = evolve(checkpoint, optimizer=evolve(optimizer, param_groups=groups))
+            # The flattened form makes one group of those with equal settings.
+            flat = evolve(optimizer, param_groups=groups).to_flat_tree()
+            checkpoint = evolve(checkpoint, optimizer=kit.Optimizer.from_flat_tree(flat))
         checkpoint = super().fit(checkpoint, target)
         if _RANK_0 in checkpoint.side_files:
             unused = kit.unused_options(
