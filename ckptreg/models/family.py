@@ -55,6 +55,9 @@ class Convention:
         """The rows of each variant. One that lacks any of the family's blocks is passed over."""
         return {}
 
+    def has_variant(self, convention: str) -> bool:
+        return f"{convention}-".startswith(f"{self.name}-")
+
     def variant(self, checkpoint: Checkpoint, apparent: str) -> str:
         """The variant that the trainer's files show, where the names look like `apparent`'s."""
         return apparent
@@ -178,7 +181,7 @@ class Family(Architecture):
         return found
 
     def target_variant(self, checkpoint: Checkpoint, first: str) -> str:
-        trainers = (each for each in self._own_trainers() if each.name == first.partition("-")[0])
+        trainers = (each for each in self._own_trainers() if each.has_variant(first))
         return next((each.target_variant(self, checkpoint, first) for each in trainers), first)
 
     def coverage(self, checkpoint: Checkpoint, convention: str) -> int:
@@ -320,11 +323,10 @@ class Family(Architecture):
         return [plain for row in rows for plain in expanded(row, known)]
 
     def _own_trainers(self) -> list[Convention]:
-        names = {convention.partition("-")[0] for convention in self.tables}
-        return [trainer for trainer in self.trainers() if trainer.name in names]
+        return [each for each in self.trainers() if any(map(each.has_variant, self.tables))]
 
     def _trainer_misfit(self, checkpoint: Checkpoint, convention: str) -> int | None:
-        owners = (each for each in self.trainers() if each.name == convention.partition("-")[0])
+        owners = (each for each in self.trainers() if each.has_variant(convention))
         return next((owner.misfit(self, checkpoint) for owner in owners), 0)
 
     def _row_count(self, checkpoint: Checkpoint, module: str) -> int | None:

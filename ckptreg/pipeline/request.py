@@ -76,11 +76,18 @@ def open_request(
     def suffices(reader: Reader) -> bool:
         if named is None:
             return like is None or drops_optimizer
+        if named.item.abilities.adapter:  # the adapter may lie beside merged weights
+            return named.item.name == reader.name
         return (
             drops_optimizer or named.item.name == reader.name or not named.item.abilities.optimizer
         )
 
     source = open_checkpoint(src, src_fmt, src_options, rules, suffices)
+    can = named.item.abilities if named else None
+    whole = source.envelope.details.get("options_for_weights")
+    if whole and can and not (can.optimizer or can.adapter or isinstance(src, Checkpoint)):
+        # The folder has an adapter and the merged weights, and the target holds only the latter.
+        source = open_checkpoint(src, src_fmt, {**(src_options or {}), **whole}, rules, suffices)
     refuse_minor_part(source)
     template = None if like is None else open_checkpoint(like, rules=rules)
     offer = named or _default_writer(source, template, public(dst))
@@ -103,6 +110,8 @@ def _default_writer(source: Checkpoint, template: Checkpoint | None, dst: str) -
     role, origin = ("template", template.origin) if template else ("source", source.origin)
     if origin is None:
         raise OptionError("This checkpoint was not read from a format. Name the one to write.")
+    if all(each.item.name != origin.format for each in registry().writers):
+        raise OptionError(f"{origin.format} is only read. Name the format to write with --to.")
     offer = registry().writer(origin.format)
     suggested = [o.item.name for o in registry().writers if dst.lower().endswith(o.item.suffixes)]
     if suggested and offer.item.name not in suggested:

@@ -79,7 +79,7 @@ from ckptreg.tensor import (
 )
 from ckptreg.toolkit import trees
 from ckptreg.toolkit.choosing import find_save, only_one
-from ckptreg.toolkit.families import architecture_rules, config_file
+from ckptreg.toolkit.families import architecture_rules, config_file, with_convention
 from ckptreg.toolkit.flat import (
     FlatUnit,
     Schema,
@@ -256,6 +256,7 @@ __all__ = [
     "trees",
     "unread_entries",
     "unused_options",
+    "with_convention",
     "with_masters",
     "with_param_names",
     "with_rank_state",

@@ -17,6 +17,7 @@ from ckptreg.pipeline.names.suggestions import suggesting_changes
 from ckptreg.pipeline.other_models.mapping import in_form
 from ckptreg.pipeline.request import Request
 from ckptreg.recognition import model_of, other_type
+from ckptreg.transforms.lora.settings import ADAPTER_CONFIG
 
 
 def map_names(model: Model, request: Request) -> Model:
@@ -77,6 +78,8 @@ def _by_transformers(model: Model, request: Request) -> Model | None:
 
 def _loader_notes(model: Model, request: Request) -> list[Note]:
     can = request.writer.abilities
+    if not can.fixed_names and ADAPTER_CONFIG in model.checkpoint.side_files:
+        return []  # a trainer loads an adapter's run, whose config.json is the base's
     try:
         if HF in can.conventions:
             return notes_for_hf(model, request.model_options.assets)
