@@ -76,6 +76,11 @@ def open_request(
     asked = [named] if named else registry().writers_of(public(dst))
     suffices = partial(_suffices, [offer.item for offer in asked], like is not None, transforms)
     source = open_checkpoint(src, src_fmt, src_options, rules, suffices)
+    can = named.item.abilities if named else None
+    whole = source.envelope.details.get("options_for_weights")
+    if whole and can and not (can.optimizer or can.adapter or isinstance(src, Checkpoint)):
+        # The folder has an adapter and the merged weights, and the target holds only the latter.
+        source = open_checkpoint(src, src_fmt, {**(src_options or {}), **whole}, rules, suffices)
     refuse_minor_part(source)
     template = None if like is None else open_checkpoint(like, rules=rules)
     offer = named or _default_writer(source, template, public(dst))
