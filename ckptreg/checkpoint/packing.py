@@ -51,6 +51,9 @@ class Envelope:
     """What a format remembers for its own writer, under the format's name."""
     form_options: Mapping[str, Any] = Factory(dict)
     """The options that the writer needs to reproduce this form. `--like` passes them."""
+    merged_options: Mapping[str, Any] = Factory(dict)
+    """The read options that give the whole model, where an adapter was read from beside it.
+    A conversion to a format that holds only weights reads that model instead."""
 
 
 def pack(

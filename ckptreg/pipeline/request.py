@@ -76,11 +76,14 @@ def open_request(
     asked = [named] if named else registry().writers_of(public(dst))
     suffices = partial(_suffices, [offer.item for offer in asked], like is not None, transforms)
     source = open_checkpoint(src, src_fmt, src_options, rules, suffices)
-    can = named.item.abilities if named else None
-    whole = source.envelope.details.get("options_for_weights")
-    if whole and can and not (can.optimizer or can.adapter or isinstance(src, Checkpoint)):
-        # The folder has an adapter and the merged weights, and the target holds only the latter.
-        source = open_checkpoint(src, src_fmt, {**(src_options or {}), **whole}, rules, suffices)
+    holds_more = any(o.item.abilities.optimizer or o.item.abilities.adapter for o in asked)
+    if (
+        (merged := source.envelope.merged_options)
+        and asked
+        and not holds_more
+        and source is not src
+    ):
+        source = open_checkpoint(src, src_fmt, {**(src_options or {}), **merged}, rules, suffices)
     refuse_minor_part(source)
     template = None if like is None else open_checkpoint(like, rules=rules)
     offer = named or _default_writer(source, template, public(dst))
@@ -107,6 +110,8 @@ def _suffices(
     writers: Sequence[Writer], has_template: bool, transforms: Sequence[Transform], reader: Reader
 ) -> bool:
     """Whether the conversion needs no more of a step folder than `reader` takes from it."""
+    if any(each.abilities.adapter for each in writers):  # it may lie beside merged weights
+        return any(each.name == reader.name for each in writers)
     if any(isinstance(each, Drop) and "optimizer" in each.parts for each in transforms):
         return True
     if not writers:
@@ -117,6 +122,8 @@ def _suffices(
 def _default_writer(source: Checkpoint, template: Checkpoint | None, dst: str) -> Offer[Writer]:
     """The template's format, or else the one that `dst` is named like, or else the source's."""
     origin, offers = (template or source).origin, registry().writers_of(dst)
+    if origin and not offers and all(o.item.name != origin.format for o in registry().writers):
+        raise OptionError(f"{origin.format} is only read. Name the format to write with --to.")
     if origin and (not offers or origin.format in (offer.item.name for offer in offers)):
         return registry().writer(origin.format)
     if not offers:

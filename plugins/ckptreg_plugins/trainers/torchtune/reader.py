@@ -58,7 +58,9 @@ class TorchtuneReader(folders.Torchtune, kit.TrainerReader):
         if options.model is not None or len(self.models(folder)) == 1:
             return super().read(folder, options)
         checkpoint = super().read(folder, evolve(options, model=self.default_model))
-        return _with_details(checkpoint, {"options_for_weights": {"model": "merged"}})
+        return evolve(
+            checkpoint, envelope=evolve(checkpoint.envelope, merged_options={"model": "merged"})
+        )
 
     def models(self, folder: Location) -> Sequence[str]:
         has_both = (folder / ADAPTER).is_file() and folder.children(WEIGHTS)
