@@ -1,6 +1,7 @@
 """Megatron-Core's own model, optimizers and `dist_checkpointing`, made to run on CPU ranks."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import sys
@@ -62,6 +63,7 @@ def run_on_cpu():
         return restore(self, parameter, {**tensors, "step": step})
 
     DistributedOptimizer._set_main_param_and_optimizer_states = restore_with_step
+    gc.freeze()  # each save and load collects garbage, which is slow with all that was imported
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ class _CenteredNorm(torch.nn.RMSNorm):
 
 
 @functools.cache
-def _run_blocks_on_cpu():
+def run_blocks_on_cpu():
     """Stand in for what Transformer Engine, FLA and grouped_gemm would give."""
     run_on_cpu()
     from megatron.core.ssm import gated_delta_net
@@ -191,7 +191,7 @@ def _layers(config, qk_l2_norm):
     return TransformerBlockSubmodules(layers, layer_norm=norm)
 
 
-def _adapt_experts(model):
+def adapt_experts(model):
     """Let experts run that Megatron has only on a GPU. No value changes."""
     for name, module in model.named_modules():
         if hasattr(module, "weight1"):  # grouped_gemm's kernel is for bf16, and ours is not
@@ -206,7 +206,7 @@ class Trainer(Running):
     """One rank of a job. `optimizer` is None, "plain" or "distributed"; `changes` are more args."""
 
     def __init__(self, line, tp=1, optimizer=None, dtype=torch.float32, **changes):
-        _run_blocks_on_cpu()
+        run_blocks_on_cpu()
         from megatron.core import parallel_state as mpu
         from megatron.core.models.gpt import GPTModel
         from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
@@ -245,7 +245,7 @@ class Trainer(Running):
         )
         for parameter in self.model.parameters():
             parameter.data = parameter.data.to(dtype)
-        _adapt_experts(self.model)
+        adapt_experts(self.model)
         self.optimizer = optimizer and self._stepped_optimizer()
 
     def _args(self):

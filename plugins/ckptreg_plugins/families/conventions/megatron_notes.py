@@ -36,6 +36,10 @@ _LAYER_LISTS = {"moe_layers": "moe_layer_freq", "linear_attention_layers": "line
 _QKV = {blocks.Q, blocks.K, blocks.V, blocks.OUTPUT_GATE}
 _IN_OTHER_FORMS = ("norm_topk_prob", "rope_scaling", "sliding_window")  # than one arg each
 _LATENT_EPSILON = 1e-6
+_TOP_ONE = (
+    "Megatron routes to one expert only with --moe-router-pre-softmax. It then scales that "
+    "expert's output by its probability, where this model does not, and so gives other outputs."
+)
 
 
 def job_flags(
@@ -57,6 +61,11 @@ def job_flags(
     args["rotary_interleaved"] = is_interleaved
     if args["add_bias_linear"] and family.has("experts"):
         args["expert_tensor_parallel_size"] = 1
+
+    if args.get("moe_router_topk") == 1 and args.get("moe_router_score_function") != "sigmoid":
+        if config.get("norm_topk_prob", True):
+            yield Note("warning", _TOP_ONE)
+        args["moe_router_pre_softmax"] = True
 
     unknown = _unknown(family, checkpoint, config)
     if "rope_scaling" in unknown:

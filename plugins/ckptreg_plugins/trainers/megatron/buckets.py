@@ -1,62 +1,41 @@
 """The distributed optimizer's buckets: nameless flat state of one model-parallel rank.
 
 They hold the rank's trainable parameters in reverse order, each on a multiple of 64 elements.
+Under expert parallelism the experts have an optimizer of their own, with other ranks.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Comparison, FlatUnit, Layout, Tensor
-from ckptreg_plugins.trainers.megatron import fused
-from ckptreg_plugins.trainers.megatron.matching import State, UnnamedError, only_match
-from ckptreg_plugins.trainers.megatron.names import EMBEDDING, HEAD, in_module_order
+from ckptreg.toolkit import Comparison, Layout, Tensor
+from ckptreg_plugins.trainers.megatron import bucket_contents
+from ckptreg_plugins.trainers.megatron.bucket_contents import NAME, Bucket
+from ckptreg_plugins.trainers.megatron.matching import State, StrayMasterError, UnnamedError
+from ckptreg_plugins.trainers.megatron.names import CHAIN, EMBEDDING, ETP_ARG, EXPERT, HEAD
+from ckptreg_plugins.trainers.megatron.rank_parameters import Column, Modules, columns
 
 KEY = re.compile(
-    r".*?dp_group_idx_(\d+)\.gbuf_idx_(\d+)\.(?:dtype_.*\.)?bucket_idx_(\d+)(?:\.(\w+))?"
+    rf"(?P<chain>{CHAIN}).*?dp_group_idx_(?P<rank>\d+)\.gbuf_idx_(?P<buffer>\d+)\."
+    r"(?:dtype_(?P<dtype>.*)\.)?bucket_idx_(?P<number>\d+)(?:\.(?P<slot>\w+))?"
 )
-_NAME = "dp_group_idx_{}.gbuf_idx_{}.bucket_idx_{}"
-_ALIGNMENT = 64
-
-
-@frozen
-class Bucket:
-    rank: int
-    """The index among the tensor- and pipeline-parallel ranks. Tensor ranks count fastest."""
-    buffer: int
-    """The index of the gradient buffer. Each virtual pipeline stage has one."""
-    number: int
-    slots: Mapping[str, Tensor]
-    joined: bool = False
-    """Whether it is all the buffer's buckets, end to end, with nothing to show where they meet."""
-
-    @property
-    def master(self) -> Tensor:
-        return self.slots["param"]
-
-    def cut(self, unit: FlatUnit) -> State:
-        """The state of each parameter that `unit` places in this bucket."""
-        state: State = defaultdict(dict)
-        for slot, flat in self.slots.items():
-            for name, tensor in unit.cut(flat, str(self)).items():
-                state[name]["master" if slot == "param" else slot] = tensor
-        return state
-
-    def __str__(self) -> str:
-        return _NAME.format(self.rank, self.buffer, self.number)
 
 
 def from_entries(entries: Mapping[str, Any]) -> list[Bucket]:
-    """Collect the buckets of `dp_reshardable`, whose slots are tensors of the DCP."""
-    slots: dict[tuple[int, int, int], dict[str, Tensor]] = defaultdict(dict)
+    """Collect the buckets of `dp_reshardable` or `fully_sharded_bucket_space`."""
+    found: dict[tuple[str, str, tuple[int, int, int]], dict[str, Tensor]] = defaultdict(dict)
     for key, value in entries.items():
-        if (match := KEY.fullmatch(key)) and isinstance(value, Tensor):
-            slots[int(match[1]), int(match[2]), int(match[3])][match[4]] = value
-    return [Bucket(*numbers, flats) for numbers, flats in slots.items()]
+        if (match := KEY.fullmatch(key)) and match["slot"] and isinstance(value, Tensor):
+            numbers = int(match["rank"]), int(match["buffer"]), int(match["number"])
+            found[match["chain"], match["dtype"] or "", numbers][match["slot"]] = value.flatten()
+    return [
+        Bucket(*numbers, slots, dtype=dtype, chain=chain)
+        for (chain, dtype, numbers), slots in found.items()
+    ]
 
 
 def from_gathered(saved: Mapping[Any, Any], rank: int) -> Iterator[Bucket]:
@@ -64,9 +43,9 @@ def from_gathered(saved: Mapping[Any, Any], rank: int) -> Iterator[Bucket]:
     if not saved.get("buckets_coalesced"):
         raise UnnamedError("its buckets have the form of Megatron-Core before 0.7")
     for buffer in (key for key in saved if type(key) is int):
-        for flats in saved[buffer].values():
+        for dtype, flats in saved[buffer].items():
             slots = {slot: flat for slot, flat in flats.items() if isinstance(flat, Tensor)}
-            yield Bucket(rank, buffer, 0, slots, joined=True)
+            yield Bucket(rank, buffer, 0, slots, joined=True, dtype=str(dtype))
 
 
 def named_state(
@@ -76,54 +55,124 @@ def named_state(
     args: Mapping[str, Any],
     schema: kit.Schema | None,
 ) -> tuple[State, list[Comparison]]:
-    """Name and join the state in all ranks' buckets. `layout` has the axes `pp` and `tp`."""
-    model = in_module_order(model, args.get("transformer_impl") == "transformer_engine")
+    """Name and join the state in all ranks' buckets.
+
+    `layout` has the axes `pp` and `tp`, and `ep` if some buckets are `for_experts`.
+    """
+    _require_masters(buckets, bool(schema))
+    schema = schema and _by_bucket(schema, buckets)
+    if unknown := Layout({"tp": layout.size("tp")}, layout.rules).uncovered(model).get("tp"):
+        raise UnnamedError(f"no rule says how tp splits {kit.some(unknown)}; give --rules")
+    etp = args.get(ETP_ARG) or layout.size("tp")
+    apart = any(bucket.for_experts for bucket in buckets)
+    parts: dict[str, dict[int, Mapping[str, Tensor]]] = defaultdict(dict)
+    layouts, rounded, checks = {}, set[str](), list[Comparison]()
+    for for_experts in sorted({bucket.for_experts for bucket in buckets}):
+        names = [name for name in model if not apart or bool(EXPERT.fullmatch(name)) == for_experts]
+        for column in columns(names, layout, etp, for_experts):
+            weights = {name: column.local(name, model[name]) for name in column.names}
+            own = _in_stored_order(buckets, column, for_experts)
+            held, in_fp8 = _column_state(own, weights, layout.size("pp") > 1, args, schema)
+            if HEAD in held and HEAD not in model:
+                checks += _tie_checks(held.get(EMBEDDING, {}), held.pop(HEAD))
+            rounded |= in_fp8
+            for name, slots in held.items():
+                parts[name][column.tp_rank(name)], layouts[name] = slots, column.layout_of(name)
+    state = {name: _joined(name, parts[name], layouts[name]) for name in model if name in parts}
+    exact = {name: slots for name, slots in state.items() if name not in rounded}
+    return state, [*master_checks(exact, model, "its name was not saved", not schema), *checks]
+
+
+def _require_masters(buckets: Sequence[Bucket], has_schema: bool) -> None:
     # Remainders, which are int16, cannot show their order. Only a schema names them.
-    dtypes = ("float32", "int16") if schema else ("float32",)
+    dtypes = ("float32", "int16") if has_schema else ("float32",)
     for bucket in buckets:
         if "param" not in bucket.slots or bucket.master.dtype.name not in dtypes:
             raise UnnamedError("it is the precision-aware optimizer, which has no fp32 masters")
         if any(flat.shape != (bucket.master.numel,) for flat in bucket.slots.values()):
             raise kit.DamagedError(f"The slots of the optimizer's {bucket} differ in length.")
-    schema = schema and _by_bucket(schema, buckets)
-    size = layout.size("tp")
-    tp = Layout({"tp": size}, layout.rules)
-    if unknown := tp.uncovered(model).get("tp"):
-        raise UnnamedError(f"no rule says how tp splits {kit.some(unknown)}; give --rules")
-    # The last pipeline stage has a copy of a tied embedding, with a copy of its state.
-    copied = layout.size("pp") > 1 and HEAD not in model and EMBEDDING in model
-    sources = {name: name for name in model} | ({HEAD: EMBEDDING} if copied else {})
 
-    ranks = []
-    for rank in range(size):
-        own = [bucket for bucket in buckets if bucket.rank % size == rank]
-        own.sort(key=lambda bucket: (-bucket.buffer, -bucket.rank, bucket.number))
-        local = {
-            name: tp.cut(source, model[source].shape).local(model[source], rank)
-            for name, source in sources.items()
-        }
-        weights = dict(reversed(fused.with_whole_projections(local).items()))
-        if schema:
-            units = [_stated_unit(bucket, schema[str(bucket)], weights) for bucket in own]
-        else:
-            units = _inferred_units(own, weights)
-        held = {name: slots for cut in map(Bucket.cut, own, units) for name, slots in cut.items()}
-        ranks.append(fused.state_in_parts(held, weights))
-    if any(state.keys() != ranks[0].keys() for state in ranks):
+
+def _in_stored_order(buckets: Sequence[Bucket], column: Column, for_experts: bool) -> list[Bucket]:
+    """A column's buckets from the model's end to its start. Later virtual stages come first."""
+    own = [
+        b for b in buckets if (b.for_experts, b.rank % column.count) == (for_experts, column.index)
+    ]
+    own.sort(key=lambda b: (b.chain, b.buffer, b.rank, -b.number), reverse=True)
+    return own
+
+
+def _column_state(
+    buckets: Sequence[Bucket],
+    weights: Mapping[str, Tensor],
+    has_stages: bool,
+    args: Mapping[str, Any],
+    schema: kit.Schema | None,
+) -> tuple[State, set[str]]:
+    """The state of a column's `weights`, and the names of those that live in FP8."""
+    if has_stages and EMBEDDING in weights:
+        if not schema and any(name.startswith("mtp.") for name in weights):
+            buckets = _without_predictors_embedding(buckets, weights[EMBEDDING])
+        # The last stage has a copy of a tied embedding, with a copy of its state.
+        weights = {HEAD: weights[EMBEDDING], **weights}
+    failures = []
+    for modules in Modules.possible(args, any(map(EXPERT.fullmatch, weights))):
+        parameters = modules.parameters(weights)
+        joined = {name: parameters[name].join(weights) for name in reversed(parameters)}
+        try:
+            if schema:
+                units = [bucket_contents.stated_unit(b, schema[str(b)], joined) for b in buckets]
+            else:
+                units = bucket_contents.inferred_units(buckets, joined)
+        except (UnnamedError, kit.OptionError) as error:
+            failures.append((error, parameters, joined))
+            continue
+        state: State = defaultdict(dict)
+        in_fp8: set[str] = set()
+        for bucket, unit in zip(buckets, units, strict=True):
+            for name, slots in bucket.cut(unit).items():
+                in_fp8.update(parameters[name].parts if bucket.is_fp8 else ())
+                for slot, tensor in slots.items():
+                    for part, piece in parameters[name].split(tensor, weights):
+                        state[part][slot] = piece
+        return dict(state), in_fp8
+    failure, parameters, joined = failures[0]
+    if not schema and args and (stray := bucket_contents.stray_master(buckets, joined)):
+        raise StrayMasterError(parameters[stray[0]].parts[0], str(stray[1]), stray[2])
+    raise failure
+
+
+def _without_predictors_embedding(buckets: Sequence[Bucket], embedding: Tensor) -> list[Bucket]:
+    """Cut off the copy of the embedding that ends the buffer of a stage with prediction layers."""
+    first, result = min((bucket.rank for bucket in buckets), default=0), []
+    for bucket in buckets:
+        start = bucket.master.numel - embedding.numel
+        is_copy = bucket.rank != first and bucket.holds(embedding, start)
+        slots = {slot: flat[:start] if is_copy else flat for slot, flat in bucket.slots.items()}
+        result.append(evolve(bucket, slots=slots))
+    return result
+
+
+def _tie_checks(first: Mapping[str, Tensor], last: Mapping[str, Tensor]) -> list[Comparison]:
+    problem = "The last stage's {} of the tied {} differs, and the first stage's is kept"
+    slots = [slot for slot in first if slot in last]
+    return [Comparison(first[s], last[s], problem.format(s, EMBEDDING)) for s in slots]
+
+
+def _joined(name: str, ranks: Mapping[int, Mapping[str, Tensor]], tp: Layout) -> dict[str, Tensor]:
+    if len(ranks) != tp.world_size:
         raise UnnamedError("the tensor-parallel ranks have the state of different parameters")
-    state: State = {
-        name: {slot: tp.join(name, [rank[name][slot] for rank in ranks]) for slot in ranks[0][name]}
-        for name in model
-        if name in ranks[0]
-    }
-    return state, master_checks(state, model, "its name was not saved", fatal=not schema)
+    return {slot: tp.join(name, [ranks[r][slot] for r in sorted(ranks)]) for slot in ranks[0]}
 
 
-def _by_bucket(schema: kit.Schema, buckets: Sequence[Bucket]) -> kit.Schema:
+def _by_bucket(schema: kit.Schema, buckets: Collection[Bucket]) -> kit.Schema:
     """Key a schema by the names of `buckets`. Refuse a unit or a bucket that has no partner."""
     names, units = [str(bucket) for bucket in buckets], {}
     for key, unit in schema.items():
-        name = _NAME.format(*match.group(1, 2, 3)) if (match := KEY.fullmatch(key)) else key
+        match = KEY.fullmatch(key)
+        name = (
+            match["chain"] + NAME.format(*match.group("rank", "buffer", "number")) if match else key
+        )
         kit.match_globs([name], names, "The schema's unit")
         units[name] = unit
     if lacking := [name for name in names if name not in units]:
@@ -146,71 +195,3 @@ def master_checks(
         for name, slots in state.items()
         if "master" in slots
     ]
-
-
-def _aligned(offset: int, base: int = 0) -> int:
-    return offset + (base - offset) % _ALIGNMENT
-
-
-@frozen
-class _Cursor:
-    bucket: int
-    end: int = 0
-    """The offset after the last parameter that was matched."""
-    base: int = 0
-    """In a joined bucket, the offset at which that parameter's own bucket starts."""
-    gap: int = 0
-    """The padding before that parameter."""
-
-
-def _inferred_units(buckets: Sequence[Bucket], weights: Mapping[str, Tensor]) -> list[FlatUnit]:
-    """Infer each bucket's contents from a few values of each master. The engine checks the rest."""
-
-    def onward(cursor: _Cursor) -> _Cursor:
-        """Move on to the next bucket if only padding is left in this one."""
-        while cursor.bucket < len(buckets) and (
-            _aligned(cursor.end, cursor.base) >= buckets[cursor.bucket].master.numel
-        ):
-            cursor = _Cursor(cursor.bucket + 1)
-        return cursor
-
-    def take(cursor: _Cursor, name: str) -> _Cursor | None:
-        cursor, weight = onward(cursor), weights[name]
-        bucket = buckets[cursor.bucket]
-        starts = {_aligned(cursor.end, cursor.base): cursor.base}
-        if bucket.joined:
-            starts.setdefault(cursor.end, cursor.end)
-        for start, base in starts.items():
-            master = bucket.master[start : start + weight.numel]
-            if 0 < weight.numel == master.numel and kit.rounds_to(master, weight.flatten()):
-                return _Cursor(cursor.bucket, start + weight.numel, base, start - cursor.end)
-        return None
-
-    def describe(cursor: _Cursor) -> str | None:
-        if (cursor := onward(cursor)).bucket == len(buckets):
-            return None
-        return f"element {_aligned(cursor.end, cursor.base)} of {buckets[cursor.bucket]}"
-
-    try:
-        matched = only_match(list(weights), _Cursor(0), take, describe)
-    except UnnamedError as error:
-        advice = "-r schema=FILE can name the buckets' contents, and a wrong order mixes them up"
-        raise UnnamedError(f"{error}; {advice}") from error
-    params: list[list[Any]] = [[] for _ in buckets]
-    for name, at in matched.items():
-        params[at.bucket] += [(None, (at.gap,)), (name, weights[name].shape)]
-    return [FlatUnit(tuple(each)) for each in params]
-
-
-def _stated_unit(bucket: Bucket, unit: FlatUnit, weights: Mapping[str, Tensor]) -> FlatUnit:
-    """Check a schema's unit against its bucket, and add the gaps that alignment implies."""
-    for name, shape in unit.shapes.items():
-        if name not in weights or weights[name].shape != shape:
-            raise kit.OptionError(f"The schema has {name} {shape}, and rank {bucket.rank} not.")
-    unit = unit if bucket.joined else unit.aligned(_ALIGNMENT)
-    if not unit.numel <= bucket.master.numel <= unit.padded(_ALIGNMENT).numel:
-        raise kit.OptionError(
-            f"The schema does not fit {bucket}: it accounts for {unit.numel} of its "
-            f"{bucket.master.numel} elements."
-        )
-    return unit

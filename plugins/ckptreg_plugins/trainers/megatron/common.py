@@ -12,8 +12,10 @@ from ckptreg_plugins.trainers.megatron.matching import UnnamedError
 from ckptreg_plugins.trainers.megatron.options import NAME, ReadOptions
 
 VERSION = 3.0
-RECORD, RECORD_VERSION = "ckptreg", 1
+RECORD, RECORD_VERSION = "ckptreg", 2
 """Our entry of the common dict, for what Megatron has no place for. Megatron ignores it."""
+RECORD_ENTRY = f"{RECORD}/shard_0_1"
+"""From version 2, the DCP entry that holds a record which Megatron's unpickler would refuse."""
 STRUCTURE = frozenset({"model", "optimizer", "checkpoint_version", "content_metadata", RECORD})
 """The keys of the common dict that are not extra state."""
 
@@ -28,6 +30,10 @@ class SourceDetails:
     """Whether the optimizer was the distributed one."""
     places: Mapping[str, names.Place]
     """Where a torch_dist source stored each tensor and each `_extra_state` entry."""
+    sharding: str | None = None
+    """The distributed optimizer's sharding form."""
+    common_step: bool | None = None
+    """Whether a plain optimizer counted steps in each parameter's state, as torch's Adam does."""
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "SourceDetails | None":

@@ -55,12 +55,3 @@ def state_in_parts(state: State, weights: Mapping[str, Tensor]) -> State:
                 for part, tensor in parts_of(name, value, weights).items():
                     result[part][slot] = tensor
     return result
-
-
-def with_whole_projections(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A rank's weights, which are in module order, with each DeltaNet's parts joined."""
-    parts: dict[str, list[Tensor]] = {}
-    for name, tensor in weights.items():
-        whole = name.rpartition(".")[0]
-        parts.setdefault(whole if _DELTA.fullmatch(whole) else name, []).append(tensor)
-    return {name: Tensor.concat(tensors) for name, tensors in parts.items()}

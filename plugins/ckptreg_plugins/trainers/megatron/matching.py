@@ -16,6 +16,14 @@ class UnnamedError(Exception):
     """The optimizer's state cannot be assigned to parameters. The weights are still usable."""
 
 
+class StrayMasterError(UnnamedError):
+    """One weight's master does not round to it, though others round to theirs."""
+
+    def __init__(self, name: str, bucket: str | None = None, offset: int = 0) -> None:
+        super().__init__(f"the master of {name} does not round to it")
+        self.name, self.bucket, self.offset = name, bucket, offset
+
+
 def only_match(
     candidates: Sequence[str],
     start: Cursor,

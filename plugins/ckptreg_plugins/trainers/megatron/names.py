@@ -15,6 +15,9 @@ from ckptreg.toolkit import Rule, Split, Tensor
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 EXTRA_STATE = "._extra_state"
 SIZE_ARGS = {"pp": "pipeline_model_parallel_size", "tp": "tensor_model_parallel_size"}
+EP_ARG, ETP_ARG = "expert_model_parallel_size", "expert_tensor_parallel_size"
+CHAIN = r"(?:chained_\d+\.)*"
+"""The prefix that tells the keys of chained optimizers apart."""
 MASTERS = ("param", "fp32_param")
 """The names under which torch_dist stores the slot of master weights."""
 SHARD = r"shard_([\d.]+)_[\d.]+"
@@ -27,7 +30,7 @@ ANY_LAYER = re.compile(
 """A layer of the model or inside a prediction layer, and the rest of the name."""
 _NUMBERED = re.compile(r"(?:.*\.)?(?:(?:de|en)coder|mtp)\.layers\.(\d{1,9})\.(.+)")
 _STACKED = re.compile(r"((?:.*\.)?(?:de|en)coder\.layers)\.(\D.*\..+)")
-_EXPERT = re.compile(r"(.*\.experts)\.local_experts\.(\d{1,9})\.(.+)")
+EXPERT = re.compile(r"(.*\.experts)\.local_experts\.(\d{1,9})\.(.+)")
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.experts\.(linear_fc.+)")
 _GROUPED_EXPERT = re.compile(r"(.*\.experts)\.(linear_fc[12]\.(?:weight|bias))(\d{1,9})")
 # Each module into which Transformer Engine fuses the norm before it, and that norm's own name.
@@ -135,7 +138,7 @@ def place_of(name: str, model: Collection[str], stack_layers: bool, local_spec: 
     key, index = with_fused_norm(name, model, local_spec), []
     if stack_layers and (layer := LAYER.fullmatch(key)):
         key, index = f"{layer[1]}.{layer[3]}", [int(layer[2])]
-    if expert := _EXPERT.fullmatch(key):
+    if expert := EXPERT.fullmatch(key):
         key, index = f"{expert[1]}.experts.{expert[3]}", [*index, int(expert[2])]
     return Place(key, tuple(index))
 
@@ -147,7 +150,7 @@ def in_module_order(model: Mapping[str, Tensor], fused_norms: bool = False) -> d
         own = with_fused_norm(name, model) if fused_norms else name
         host, is_fused, _ = own.partition(".layer_norm_")
         own = f"{host}.weight.query" if is_fused else own
-        layer, expert = _NUMBERED.fullmatch(own), _EXPERT.fullmatch(own)
+        layer, expert = _NUMBERED.fullmatch(own), EXPERT.fullmatch(own)
         rest = layer[2].removeprefix("transformer_layer.") if layer else ""
         inside = (int(layer[1]), _first(_ORDER, rest)) if layer else (0, 0)
         module = host if is_fused else name.rpartition(".")[0]

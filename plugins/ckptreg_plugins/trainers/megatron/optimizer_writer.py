@@ -1,21 +1,30 @@
 """Writing the optimizer as a job that resumes expects to find it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
-from attrs import evolve
+from attrs import evolve, frozen
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Checkpoint, Layout, Note, Optimizer, Tensor
-from ckptreg_plugins.trainers.megatron import groups, remainders, stacking
+from ckptreg.toolkit import Checkpoint, Note, Optimizer, Tensor
+from ckptreg_plugins.trainers.megatron import (
+    bucket_writer,
+    chain,
+    groups,
+    model_space,
+    names,
+    remainders,
+    stacking,
+)
 from ckptreg_plugins.trainers.megatron.common import SourceDetails
+from ckptreg_plugins.trainers.megatron.job import Job
+from ckptreg_plugins.trainers.megatron.matching import State
 from ckptreg_plugins.trainers.megatron.names import MASTERS
+from ckptreg_plugins.trainers.megatron.options import BUCKET_FORMS, MODEL_SPACE, RESHARDABLE
+from ckptreg_plugins.trainers.megatron.rank_parameters import Modules
 
-Kind = Literal["distributed", "mixed", "fp32"]
-"""Megatron's three optimizers. The last keeps no masters."""
 
-
-def fit(checkpoint: Checkpoint, kind: Kind) -> Checkpoint:
+def fit(checkpoint: Checkpoint, kind: chain.Kind) -> Checkpoint:
     """Give each parameter a master and the shared step. Refuse slots that Megatron cannot hold."""
     low: set[str | int] = set()
     if checkpoint.optimizer and SourceDetails.of(checkpoint) and kind == "distributed":
@@ -28,6 +37,7 @@ def fit(checkpoint: Checkpoint, kind: Kind) -> Checkpoint:
     step, notes = kit.shared_step(optimizer, map(str, optimizer.state))
     shared = {} if step is None else {"step": kit.step_tensor(kit.step_count(step))}
     state: dict[str | int, Mapping[str, Any]] = {}
+    others = groups.beside_adam(optimizer.state)
     for name, slots in optimizer.state.items():
         weight = checkpoint.model[str(name)]
         for slot, value in slots.items():
@@ -39,28 +49,106 @@ def fit(checkpoint: Checkpoint, kind: Kind) -> Checkpoint:
                     "the optimizer's state."
                 )
         needless = kind == "fp32" and slots["master"] == weight
-        state[name] = {k: v for k, v in slots.items() if k != "master" or not needless} | shared
+        kept = {k: v for k, v in slots.items() if k != "master" or not needless}
+        state[name] = kept if name in others else kept | shared
     optimizer = remainders.from_masters(evolve(optimizer, state=state), low)
     return evolve(checkpoint.with_notes(*notes), optimizer=optimizer)
 
 
 def step_of(optimizer: Optimizer) -> Any:
-    """The step that all parameters share after `fit`, or None."""
-    return next((slots.get("step") for slots in optimizer.state.values()), None)
+    """The step that Adam's parameters share after `fit`, or None."""
+    steps = (slots.get("step") for slots in optimizer.state.values())
+    return next((step for step in steps if step is not None), None)
 
 
-def entries(
-    optimizer: Optimizer, kind: Kind, places: stacking.Places, world_size: int
+@frozen
+class Saved:
+    """The parts of a torch_dist checkpoint that hold the optimizer."""
+
+    entries: dict[str, Any]
+    common: Any
+    """The optimizer's entry of the common dict."""
+    attributes: dict[str, Any]
+    """Attributes for the DCP's metadata."""
+    notes: list[Note]
+
+
+def saved(job: Job, optimizer: Optimizer, places: stacking.Places) -> Saved:
+    links, notes = chain.links(job, optimizer, step_of(optimizer))
+    sharding = job.options.sharding or RESHARDABLE
+    if job.options.sharding and sharding != RESHARDABLE:
+        _require_form(job, links, sharding)
+    masters = remainders.to_masters(optimizer).state
+    entries: dict[str, Any] = {}
+    shapes: dict[str, Any] = {}
+    common: dict[int, Any] = {}
+    for index, link in enumerate(links):
+        is_distributed = link.kind == "distributed"
+        master = "param" if is_distributed and sharding != MODEL_SPACE else "fp32_param"
+        state = {
+            name: {
+                master if k == "master" else k: v for k, v in masters[name].items() if k != "step"
+            }
+            for name in link.members
+        }
+        common[index] = {"param_state_sharding_type": sharding} if is_distributed else {}
+        if sharding in BUCKET_FORMS:
+            prefix = f"chained_{index}." if len(links) > 1 else ""
+            entries |= bucket_writer.entries(job, state, link.for_experts, prefix, link.state_dict)
+        else:
+            common[index] = {**link.state_dict, **common[index]}
+            entries |= _stacked(job, state, places, shapes)
+    notes += [bucket_writer.note(job)] if sharding in BUCKET_FORMS else _version_notes(job)
+    attributes = {model_space.ATTRIBUTE: shapes} if shapes else {}
+    return Saved(entries, common if len(links) > 1 else common[0], attributes, notes)
+
+
+def _stacked(
+    job: Job, state: State, places: stacking.Places, shapes: dict[str, Any]
 ) -> dict[str, Tensor]:
-    """The DCP entries of the slots, which are stacked as the weights are."""
-    stored = {"master": "param" if kind == "distributed" else "fp32_param"}
+    """Stack the slots as the weights are. The true shapes of flattened ones go into `shapes`."""
     stacks: dict[str, Tensor] = {}
-    state = remainders.to_masters(optimizer).state
-    for slot in dict.fromkeys(s for slots in state.values() for s in slots if s != "step"):
-        tensors = {str(name): slots[slot] for name, slots in state.items() if slot in slots}
-        prefix = f"optimizer.state.{stored.get(slot, slot)}."
-        stacks |= stacking.tensor_entries(tensors, places, world_size, prefix)
+    for slot in dict.fromkeys(slot for slots in state.values() for slot in slots):
+        tensors = {name: slots[slot] for name, slots in state.items() if slot in slots}
+        prefix, size = f"optimizer.state.{slot}.", job.layout.world_size
+        if job.options.sharding == MODEL_SPACE:
+            if Modules.of(job.args).experts == "legacy":
+                turned = filter(names.EXPERT.fullmatch, tensors)
+                tensors |= {name: tensors[name].permute((1, 0)) for name in turned}
+            whole = stacking.tensor_entries(tensors, places, size, prefix)
+            shapes |= {key: {model_space.SHAPE: stack.shape} for key, stack in whole.items()}
+            tensors = {name: model_space.flattened(tensor) for name, tensor in tensors.items()}
+        stacks |= stacking.tensor_entries(tensors, places, size, prefix)
     return stacks
+
+
+def _require_form(job: Job, links: Sequence[chain.Link], sharding: str) -> None:
+    """Refuse what only `fully_reshardable` can hold."""
+    model, args, tp = job.checkpoint.model, job.args, job.layout.size("tp")
+    rows = model[names.EMBEDDING].shape[0] if names.EMBEDDING in model else 0
+    multiple = (args.get("make_vocab_size_divisible_by") or 1) * tp
+    faults = {
+        "is a form of the distributed Adam alone": any(k.kind != "distributed" for k in links),
+        "needs a model under Megatron's names": not names.is_megatron(model),
+        f"cannot pad the vocabulary, and {rows} rows are no multiple of {multiple}. "
+        "--vocab-size changes their number": rows % multiple,
+        "is not written for FP8 weights, or for a first virtual stage with its own optimizer": (
+            sharding in BUCKET_FORMS
+            and (args.get("fp8_param_gather") or sum(not k.for_experts for k in links) > 1)
+        ),
+    }
+    if fault := next(filter(faults.get, faults), None):
+        raise kit.OptionError(f"{sharding} {fault}. Without -w sharding, there is no such limit.")
+
+
+def _version_notes(job: Job) -> list[Note]:
+    source = SourceDetails.of(job.checkpoint)
+    is_old = source and source.sharding in (MODEL_SPACE, "fully_sharded_bucket_space")
+    message = (
+        f"The optimizer is written as {RESHARDABLE}, which needs Megatron 0.15 or later. "
+        f"For 0.14, give -w sharding={MODEL_SPACE}."
+    )
+    return [Note("info", message)] if is_old and not job.options.sharding else []
 
 
 def record(optimizer: Optimizer) -> dict[str, Any]:
@@ -70,38 +158,3 @@ def record(optimizer: Optimizer) -> dict[str, Any]:
         "optimizer": {key: value for key, value in optimizer.extra.items() if key != "grad_scaler"},
         "stateless": [name for name, slots in optimizer.state.items() if slots.keys() <= {"step"}],
     }
-
-
-def common_entry(
-    optimizer: Optimizer, model: Mapping[str, Tensor], kind: Kind, layout: Layout
-) -> tuple[dict[Any, Any], list[Note]]:
-    """The optimizer's entry of the common dict: its groups, step and loss scale."""
-    listed, notes = groups.for_megatron(optimizer, model)
-    step = step_of(optimizer)
-    counted = {} if step is None else {"step": kit.step_count(step)}
-
-    def state_dict(members: Sequence[str], for_experts: bool) -> dict[str, Any]:
-        """The state dict of an optimizer for `members`, with only the groups that they need."""
-        own = [g for g in listed if bool(g.get("is_expert_parallel")) == for_experts] or listed
-        used = {index for name in members for index in groups.candidates(name, model[name], own)}
-        inner: dict[str, Any] = {
-            "param_groups": [
-                {key: value for key, value in own[index].items() if key != "params"}
-                | {"is_expert_parallel": for_experts, **counted}
-                for index in sorted(used)
-            ]
-        }
-        scaler = {key: optimizer.extra[key] for key in optimizer.extra.keys() & {"grad_scaler"}}
-        if kind == "distributed":
-            return {"optimizer": inner, "param_state_sharding_type": "fully_reshardable", **scaler}
-        inner["state"] = {} if step is None else {"common_step": step}
-        return {"optimizer": inner, **scaler} if kind == "mixed" else inner | scaler
-
-    # Under expert parallelism the experts have an optimizer of their own, chained to the first.
-    was_apart = any(group.get("is_expert_parallel") for group in listed)
-    apart = layout.size("ep") > 1 if "ep" in layout.axes else was_apart
-    names = list(map(str, optimizer.state))
-    if not (experts := [name for name in names if apart and ".experts." in name]):
-        return state_dict(names, False), notes
-    dense = [name for name in names if ".experts." not in name]
-    return {0: state_dict(dense, False), 1: state_dict(experts, True)}, notes

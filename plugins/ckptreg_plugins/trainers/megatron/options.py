@@ -1,7 +1,7 @@
 """The options of the reader and the writer, and the names that both use."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from attrs import frozen
 
@@ -9,6 +9,10 @@ from ckptreg import toolkit as kit
 
 NAME = "megatron"
 SCHEDULER = "opt_param_scheduler"
+Sharding = Literal[
+    "fully_reshardable", "fully_sharded_model_space", "dp_reshardable", "dp_zero_gather_scatter"
+]
+RESHARDABLE, MODEL_SPACE, *BUCKET_FORMS = get_args(Sharding)
 
 
 def _load_schema(given: Any) -> kit.Schema:
@@ -17,6 +21,13 @@ def _load_schema(given: Any) -> kit.Schema:
     if not isinstance(tables, Mapping):
         return kit.load_schema(given)
     return {key: kit.load_schema({key: table})[key] for key, table in tables.items()}
+
+
+def _parse_stages(given: Any) -> tuple[int, ...]:
+    counts = given if isinstance(given, list | tuple) else str(given).split(",")
+    if not all(str(count).strip().isdecimal() for count in counts):
+        raise ValueError("give each stage's number of layers, as in 3,4,4,2")
+    return tuple(map(int, counts))
 
 
 @frozen(kw_only=True)
@@ -50,6 +61,20 @@ class WriteOptions:
     )
     stack_layers: bool | None = kit.option(
         None, "One key for all layers. By default as in the source, or if the layers are alike."
+    )
+    stages: tuple[int, ...] | None = kit.option(
+        None, "Each pipeline stage's layers, as in 3,4,4,2. More than pp interleave.", _parse_stages
+    )
+    sharding: Sharding | None = kit.option(
+        None, "The distributed optimizer's form. By default fully_reshardable, which 0.14 lacks."
+    )
+    max_lr: float | None = kit.option(None, "The job's --lr, by which 0.19 and later find a group.")
+    min_lr: float | None = kit.option(None, "The job's --min-lr, likewise.")
+    torch_adam: bool | None = kit.option(
+        None, "Whether a job without the distributed optimizer has torch's Adam, and no fused one."
+    )
+    args: bool | None = kit.option(
+        None, "Add args if the source has none, as Megatron before 0.16 needs."
     )
 
     def __attrs_post_init__(self) -> None:

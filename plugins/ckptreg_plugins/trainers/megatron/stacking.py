@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any
 
 from ckptreg import toolkit as kit
@@ -53,6 +54,8 @@ def _extra_states(checkpoint: Checkpoint, local_spec: bool) -> list[str]:
         )
         if kind.startswith("linear_") or kind in _PROJECTIONS or (is_engines and not local_spec):
             needy.append(module + EXTRA_STATE)
+        if kind == "linear_proj" and not local_spec:  # before 0.16, even attention with no weights
+            needy.append(f"{module.rpartition('.')[0]}.core_attention{EXTRA_STATE}")
     return [*needy, *(name for name in checkpoint.module_state if name.endswith(EXTRA_STATE))]
 
 
@@ -95,6 +98,14 @@ def _stacks(places: Places) -> Iterator[tuple[str, Index, dict[Index, str]]]:
         by_key[place.key][place.index] = name
     for key, members in by_key.items():
         yield key, tuple(max(numbers) + 1 for numbers in zip(*members, strict=True)), members
+
+
+def unstacked(key: str, tensor: Tensor) -> Iterator[tuple[Place, Tensor]]:
+    dims = names.stacked_dims(key)
+    if dims and (tensor.ndim < dims or not tensor.numel):
+        raise kit.DamagedError(f"{key} should be a stack of layers, and has shape {tensor.shape}.")
+    for index in product(*map(range, tensor.shape[:dims])):
+        yield Place(key, index), tensor[index] if index else tensor
 
 
 def tensor_entries(

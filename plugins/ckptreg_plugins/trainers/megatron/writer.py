@@ -9,10 +9,24 @@ from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Note, Plan, PlannedFile, Target
-from ckptreg_plugins.trainers.megatron import common, folder, names, optimizer_writer, stacking
+from ckptreg_plugins.trainers.megatron import (
+    chain,
+    common,
+    folder,
+    job_args,
+    names,
+    optimizer_writer,
+    stacking,
+)
 from ckptreg_plugins.trainers.megatron.common import SourceDetails
+from ckptreg_plugins.trainers.megatron.job import Job
 from ckptreg_plugins.trainers.megatron.names import EMBEDDING, HEAD, SHARD
-from ckptreg_plugins.trainers.megatron.options import SCHEDULER, WriteOptions
+from ckptreg_plugins.trainers.megatron.options import (
+    BUCKET_FORMS,
+    RESHARDABLE,
+    SCHEDULER,
+    WriteOptions,
+)
 
 _BACKENDS = {
     "sharded_backend": "torch_dist",
@@ -22,6 +36,8 @@ _BACKENDS = {
 }
 _CONTENT = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
 _IS_INTERLEAVED = {"megatron": False, "megatron-interleaved": True}
+_LAYER_PATTERNS = ("moe_layer_freq", "linear_attention_freq", "heterogeneous_layers_config_path")
+_OWN_OBJECTS = ("args", "rerun_state_machine")
 _SCHEDULE = ("max_lr", "min_lr", "lr_warmup_steps", "lr_decay_steps", "lr_decay_style")
 
 
@@ -30,62 +46,90 @@ def fit(checkpoint: Checkpoint, target: Target) -> Checkpoint:
     if options.release and checkpoint.optimizer:
         note = Note("dropped", "A release holds no optimizer state.")
         checkpoint = evolve(checkpoint.with_notes(note), optimizer=None)
-    checkpoint = checkpoint.with_notes(*_unused(checkpoint, options))
+    checkpoint = checkpoint.with_notes(*_unused(Job(checkpoint, target)))
     checkpoint = _with_true_row_order(_without_tied_head(_with_extra_states_apart(checkpoint)))
+    job = Job(checkpoint, target)
+    is_fixed = options.stages or (checkpoint.optimizer and options.sharding in BUCKET_FORMS)
+    if (job.has_new_layout or is_fixed) and names.is_megatron(checkpoint.model):
+        job.require_fit()
+        checkpoint = checkpoint.with_notes(job.layout_note())
     if checkpoint.optimizer:
-        checkpoint = optimizer_writer.fit(checkpoint, _optimizer_kind(checkpoint, options))
+        checkpoint = optimizer_writer.fit(checkpoint, chain.kind_of(job))
     if not _is_release(checkpoint, options):
         checkpoint = _with_progress(checkpoint, options)
     return checkpoint
 
 
 def plan(checkpoint: Checkpoint, target: Target) -> Plan:
-    options, size = target.options, target.layout.world_size
-    stated = kit.settings_of(checkpoint.extra.get("args")).get("transformer_impl")
-    local_spec = (options.transformer_impl or stated) == "local"
-    is_new_spec = options.transformer_impl not in (None, stated)
-    places = stacking.places_for(checkpoint, options.stack_layers, local_spec, is_new_spec)
+    job, options, size = Job(checkpoint, target), target.options, target.layout.world_size
+    is_new_spec = job.transformer_impl != job.args.get("transformer_impl")
+    places = stacking.places_for(
+        checkpoint, _stacks_layers(job), job.transformer_impl == "local", is_new_spec
+    )
     entries: dict[str, Any] = {
         **stacking.tensor_entries(checkpoint.model, places, size),
         **stacking.extra_state_entries(checkpoint, places),
     }
-    shared, record, notes = _common(checkpoint, places, entries)
+    shared, record, notes = _common(job, places, entries)
+    attributes = {}
     if optimizer := checkpoint.optimizer:
-        kind = _optimizer_kind(checkpoint, options)
-        entries |= optimizer_writer.entries(optimizer, kind, places, size)
-        shared["optimizer"], changes = optimizer_writer.common_entry(
-            optimizer, checkpoint.model, kind, target.layout
-        )
-        shared["content_metadata"]["distrib_optim_sharding_type"] = "fully_reshardable"
-        record, notes = record | optimizer_writer.record(optimizer), notes + changes
-    if record := {key: value for key, value in record.items() if value}:
-        shared[common.RECORD] = {"version": common.RECORD_VERSION, **record}
+        saved = optimizer_writer.saved(job, optimizer, places)
+        entries |= saved.entries
+        shared["optimizer"], attributes = saved.common, saved.attributes
+        shared["content_metadata"]["distrib_optim_sharding_type"] = options.sharding or RESHARDABLE
+        record, notes = record | optimizer_writer.record(optimizer), notes + saved.notes
+    record = {key: value for key, value in record.items() if value}
+    if _has_objects(record):
+        shared[common.RECORD] = {"version": common.RECORD_VERSION}
+        entries[common.RECORD_ENTRY] = [record]
+    elif record:
+        shared[common.RECORD] = {"version": 1, **record}
 
     release = _is_release(checkpoint, options)
     iteration = folder.RELEASE if release else str(checkpoint.extra["iteration"])
     prefix = f"{folder.name_of(iteration)}/"
     files = [
         PlannedFile(prefix + folder.COMMON, kit.plan_torch_save(shared)),
-        *kit.plan_dcp(kit.DcpContents(entries, world_size=size), prefix),
+        *kit.plan_dcp(kit.DcpContents(entries, attributes=attributes, world_size=size), prefix),
         PlannedFile(prefix + folder.MARKER, [json.dumps(_BACKENDS).encode()]),
         PlannedFile(folder.TRACKER, [iteration.encode()]),
     ]
     return Plan(files, replaces=f"{prefix}({folder.OWN_FILES})", shares_folder=True, notes=notes)
 
 
-def _unused(checkpoint: Checkpoint, options: WriteOptions) -> list[Note]:
-    notes = []
+def _stacks_layers(job: Job) -> bool | None:
+    """Whether to stack the layers, where the options or the job's `args` decide it."""
+    source, given = SourceDetails.of(job.checkpoint), job.options.stack_layers
+    if source and any(names.LAYER.fullmatch(place.key) for place in source.places.values()):
+        return given
+    # A job with a pattern of layers numbers its keys, even if the pattern makes them all alike.
+    has_pattern = any(job.args.get(key) not in (None, 1) for key in _LAYER_PATTERNS)
+    if given and has_pattern:
+        raise kit.OptionError(
+            f"The args have a pattern of layers in {' or '.join(_LAYER_PATTERNS[:2])}, and such a "
+            "job cannot load stacked layers. Leave out -w stack_layers."
+        )
+    return False if has_pattern else given
+
+
+def _unused(job: Job) -> list[Note]:
+    checkpoint, options, notes = job.checkpoint, job.options, []
+    if job.args:
+        notes += kit.unused_options(options, ["args"], "the source has Megatron's own")
     if options.release:
         notes += kit.unused_options(options, ["iteration"], "a release has none")
     if not checkpoint.optimizer:
-        idle = ["consumed_samples", "distributed_optimizer"]
-        notes += kit.unused_options(options, idle, "no optimizer is written")
-    elif SCHEDULER in checkpoint.extra:
+        idle = ["consumed_samples", "distributed_optimizer", "sharding", "max_lr", "min_lr"]
+        notes += kit.unused_options(options, [*idle, "torch_adam"], "no optimizer is written")
+    elif chain.kind_of(job) == "distributed":
+        reason = "the distributed optimizer saves its step alike for every Adam"
+        notes += kit.unused_options(options, ["torch_adam"], reason)
+    if checkpoint.optimizer and SCHEDULER in checkpoint.extra:
         reason = "the source has Megatron's own scheduler"
         notes += kit.unused_options(options, ["consumed_samples"], reason)
     if not names.is_megatron(checkpoint.model):
         reason = "the names are not those of a Megatron model"
-        notes += kit.unused_options(options, ["transformer_impl", "stack_layers"], reason)
+        notes += kit.unused_options(options, ["transformer_impl", "stack_layers", "stages"], reason)
     return notes
 
 
@@ -93,15 +137,6 @@ def _is_release(checkpoint: Checkpoint, options: WriteOptions) -> bool:
     if options.release is None:
         return not checkpoint.optimizer and options.iteration is None
     return options.release
-
-
-def _optimizer_kind(checkpoint: Checkpoint, options: WriteOptions) -> optimizer_writer.Kind:
-    """The kind of optimizer that the job has. Unless distributed, the model's dtype decides."""
-    source, asked = SourceDetails.of(checkpoint), options.distributed_optimizer
-    if asked or (asked is None and (not source or source.distributed)):
-        return "distributed"
-    narrow = (w.dtype.name in ("bfloat16", "float16") for w in checkpoint.model.values())
-    return "mixed" if any(narrow) else "fp32"
 
 
 def _with_extra_states_apart(checkpoint: Checkpoint) -> Checkpoint:
@@ -117,7 +152,23 @@ def _with_extra_states_apart(checkpoint: Checkpoint) -> Checkpoint:
 def _without_tied_head(checkpoint: Checkpoint) -> Checkpoint:
     """Drop a head that is tied to the embedding. Megatron records the tie by not saving it."""
     head, embedding = (checkpoint.aliases.get(name, name) for name in (HEAD, EMBEDDING))
-    return _without(checkpoint, [HEAD]) if head == embedding else checkpoint
+    if head == embedding:
+        return _without(checkpoint, [HEAD])
+    model, args = checkpoint.model, kit.settings_of(checkpoint.extra.get("args"))
+    if args.get("untie_embeddings_and_output_weights", True) or not model.keys() >= {
+        HEAD,
+        EMBEDDING,
+    }:
+        return checkpoint
+    # A source with a file for each stage has the last stage's copy, which the job would not load.
+    problem = (
+        f"The args tie {HEAD} to {EMBEDDING}, and the two differ. --exclude {HEAD} keeps the "
+        "embedding and loses the head"
+    )
+    if (model[HEAD].dtype, model[HEAD].shape) != (model[EMBEDDING].dtype, model[EMBEDDING].shape):
+        raise kit.UnsupportedError(f"{problem}.")
+    check = kit.Comparison(model[EMBEDDING], model[HEAD], problem, fatal=True)
+    return _without(evolve(checkpoint, comparisons=(*checkpoint.comparisons, check)), [HEAD])
 
 
 def _with_true_row_order(checkpoint: Checkpoint) -> Checkpoint:
@@ -157,8 +208,8 @@ def _with_progress(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
         extra[SCHEDULER] = {**dict.fromkeys(_SCHEDULE), "num_steps": samples}
         message = (
             "The source has no Megatron scheduler or random state. Resume with --no-load-rng "
-            "--override-opt-param-scheduler: the job then draws new random states, and reads its "
-            f"data from the start. The schedule stands at {samples} samples; "
+            "--override-opt-param-scheduler: the job then draws new random states. The schedule "
+            f"stands at {samples} samples; "
             "-w consumed_samples= sets that."
         )
         checkpoint = checkpoint.with_notes(Note("info", message))
@@ -166,20 +217,25 @@ def _with_progress(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
 
 
 def _common(
-    checkpoint: Checkpoint, places: stacking.Places, entries: dict[str, Any]
+    job: Job, places: stacking.Places, entries: dict[str, Any]
 ) -> tuple[dict[Any, Any], dict[str, Any], list[Note]]:
     """Make the common dict and our record. Sharded objects are added to `entries` instead."""
+    checkpoint = job.checkpoint
     shared: dict[Any, Any] = {"checkpoint_version": common.VERSION}
     hidden = {}
     for key, value in checkpoint.extra.items():
         if _is_sharded_object(key, value):
             entries |= {f"{key}/{shard}": [each] for shard, each in value.items()}
-        elif _would_be_misread(key, value):
+        elif _would_be_misread(key, value) or (key not in _OWN_OBJECTS and _has_objects(value)):
             hidden[key] = value
         else:
             shared[key] = value
     shared["content_metadata"] = dict(_CONTENT)
-    notes = []
+    args, notes = job_args.for_job(job)
+    added = []
+    if args is not None and args is not shared.get("args"):
+        hidden |= {"args": shared["args"]} if "args" in shared else {}
+        shared["args"], added = args, ["args"]
     if not names.is_megatron(checkpoint.model):
         message = "The names are not those of a Megatron model, and are kept as they are."
         notes.append(Note("info", message))
@@ -187,10 +243,22 @@ def _common(
         shared["content_metadata"]["non_homogeneous_layers"] = True
     record = {
         "extra": hidden,
+        "added": added,
+        "layout": dict(job.layout.axes) if _changes_axes(job) else None,
         "aliases": dict(checkpoint.aliases),
         "module_state": {k: v for k, v in checkpoint.module_state.items() if k not in places},
     }
     return shared, record, notes
+
+
+def _changes_axes(job: Job) -> bool:
+    """Whether the reader would take the output for one with other expert parallelism."""
+    return job.layout.size("ep") != (job.args.get(names.EP_ARG) or 1)
+
+
+def _has_objects(tree: Any) -> bool:
+    """Whether a tree has objects of a class that Megatron's unpickler may not allow."""
+    return any(isinstance(node, kit.Foreign) for _, node in kit.trees.walk(tree))
 
 
 def _is_sharded_object(key: Any, value: Any) -> bool:
