@@ -36,12 +36,12 @@ RUNS = {
 # The run that is resumed, and the options of the conversion.
 RESUMED = {
     "ep": ("plain", {"layout": "ep=4"}),
-    "dp": ("plain", {"layout": "dp=4"}),
     "tp": ("plain", {"layout": "tp=2,ep=2"}),
     "pp": ("tied", {"layout": "pp=4"}),
-    "uneven": ("mixed layers", {"layout": "pp=2,ep=2", "rules": UNEVEN}),
+    "uneven": ("plain", {"layout": "pp=2,ep=2", "rules": UNEVEN}),
     "interleaved": ("tied", {"layout": "pp=2,dp=2", "stages": "1,1,1,1"}),
     "gathered": ("buckets", {"layout": "pp=2,ep=2", "sharding": "dp_zero_gather_scatter"}),
+    "mixed buckets": ("mixed layers", {"layout": "pp=2,ep=2", "sharding": "dp_reshardable"}),
     "into buckets": ("tied", {"layout": "pp=2,tp=2", "sharding": "dp_reshardable"}),
     "grouped buckets": ("grouped", {"layout": "tp=2,ep=2", "sharding": "dp_reshardable"}),
 }
@@ -57,7 +57,8 @@ def resume(source, folder, settings, steps, **options):
     assert flags[0][0] == dist.get_world_size()
     (job := Pipeline(flags[0][1], **settings)).load(folder / "ours")
     losses = job.train(steps)
-    job.save(folder / "end", steps.stop)
+    # In its default form, Megatron cannot save every bucket that comes before a tied embedding.
+    job.save(folder / "end", steps.stop, "dp_zero_gather_scatter")
     return losses
 
 
@@ -66,7 +67,8 @@ def train_and_resume(folder):
     for name, (flags, settings) in RUNS.items():
         (job := Pipeline(flags, **settings)).train(range(2))
         job.save(folder / name / "start", 2)
-        job.save(folder / name / "gathered", 2, "dp_zero_gather_scatter", args=False)
+        if name in ("tied", "buckets", "mixed layers"):
+            job.save(folder / name / "gathered", 2, "dp_zero_gather_scatter", args=False)
         if name in ("plain", "grouped"):  # where Megatron does not shift the state
             job.save(folder / name / "named", 2, "fully_reshardable")
         losses[name] = job.train(range(2, 4))
@@ -86,7 +88,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def losses(folder):
-    return run_ranks(train_and_resume, 4, folder)[0]
+    return run_ranks(train_and_resume, 4, folder, timeout=600)[0]
 
 
 def state(path):

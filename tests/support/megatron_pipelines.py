@@ -29,6 +29,7 @@ MODEL = {
     "moe_ffn_hidden_size": 12,
     "num_moe_experts": 4,
     "moe_router_load_balancing_type": "none",
+    "moe_token_dispatcher_type": "allgather",
     "normalization": "RMSNorm",
     "layernorm_epsilon": 1e-5,
     "add_bias_linear": False,
@@ -196,7 +197,7 @@ class Pipeline:
         return state | {"optimizer": optimizer}
 
     def _args(self):
-        """The part of Megatron-LM's `args` that describes the model, the layout and the optimizer."""
+        """The part of Megatron-LM's `args` that describes the model, layout and optimizer."""
         sizes = [f"{axis}_model_parallel_size" for axis in ("tensor", "pipeline", "expert")]
         args = {**self.fields, **self.settings, **{key: getattr(self.config, key) for key in sizes}}
         return Namespace(
@@ -220,7 +221,7 @@ class Pipeline:
 
         (folder := Path(root) / f"iter_{iteration:07}").mkdir(parents=True, exist_ok=True)
         dist.barrier()
-        metadata = {"chained_optim_avoid_prefix": True}
+        metadata = {"chained_optim_avoid_prefix": sharding != "fully_sharded_bucket_space"}
         metadata |= {"distrib_optim_sharding_type": sharding} if sharding else {}
         common = {"iteration": iteration, "checkpoint_version": 3.0}
         common |= {"args": self._args()} if args else {}
@@ -239,7 +240,8 @@ class Pipeline:
         state = dist_checkpointing.load(self._sharded(metadata, loading=True), folder)
         for n, chunk in enumerate(self.chunks):
             chunk.load_state_dict(state[f"model{n}"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        with torch.no_grad():  # some forms copy into fp32 parameters without this
+            self.optimizer.load_state_dict(state["optimizer"])
         # Megatron gives the states of torch's Adam one tensor for their step, and each advances it.
         for each in self.optimizer.chained_optimizers:
             for slots in each.optimizer.state.values():

@@ -21,9 +21,8 @@ def entries(
     job: Job, state: State, for_experts: bool, prefix: str, own: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The DCP entries of one optimizer. Each of its ranks saves `own`, which has the groups."""
-    model, pp = job.checkpoint.model, job.layout.size("pp")
-    rules = names.split_rules(model, {**_args(job), names.SIZE_ARGS["tp"]: job.layout.size("tp")})
-    layout = Layout(job.layout.axes, [*rules, *job.layout.rules])
+    pp = job.layout.size("pp")
+    layout = Layout(job.layout.axes, [*job.rules, *job.layout.rules])
     result: dict[str, Any] = {}
     for column in columns(state, layout, job.etp, for_experts):
         for stage in range(pp):

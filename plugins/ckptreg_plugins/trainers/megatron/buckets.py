@@ -60,7 +60,7 @@ def named_state(
     `layout` has the axes `pp` and `tp`, and `ep` if some buckets are `for_experts`.
     """
     _require_masters(buckets, bool(schema))
-    schema = schema and _by_bucket(schema, buckets)
+    schema = schema and by_bucket(schema, buckets)
     if unknown := Layout({"tp": layout.size("tp")}, layout.rules).uncovered(model).get("tp"):
         raise UnnamedError(f"no rule says how tp splits {kit.some(unknown)}; give --rules")
     etp = args.get(ETP_ARG) or layout.size("tp")
@@ -165,7 +165,7 @@ def _joined(name: str, ranks: Mapping[int, Mapping[str, Tensor]], tp: Layout) ->
     return {slot: tp.join(name, [ranks[r][slot] for r in sorted(ranks)]) for slot in ranks[0]}
 
 
-def _by_bucket(schema: kit.Schema, buckets: Collection[Bucket]) -> kit.Schema:
+def by_bucket(schema: kit.Schema, buckets: Collection[Bucket]) -> kit.Schema:
     """Key a schema by the names of `buckets`. Refuse a unit or a bucket that has no partner."""
     names, units = [str(bucket) for bucket in buckets], {}
     for key, unit in schema.items():

@@ -52,6 +52,11 @@ def unread_keys(saved: Any, known: Collection[str] = ()) -> Iterator[Any]:
     for key, node in _entries(saved):
         if key == "state" and key not in known:
             yield from (f"state.{at}" for at, _ in kit.trees.children(node) if at != "common_step")
+        elif key == "param_state":  # torch's Adam leaves its steps here, which the groups repeat
+            slots = (
+                slot for _, held in kit.trees.children(node) for slot, _ in kit.trees.children(held)
+            )
+            yield from (f"{key}.{slot}" for slot in slots if slot != "step")
         elif key not in (*_READ, *known) and any(_leaves(node)):
             yield key
 

@@ -81,6 +81,20 @@ class Job:
     def stages(self) -> stages.Stages:
         return stages.chosen(self.checkpoint.model, self.layout, self.options.stages, self.args)
 
+    @cached_property
+    def rules(self) -> list[kit.Rule]:
+        """How the job's tensor parallelism cuts the stock modules."""
+        own = {
+            names.SIZE_ARGS["tp"]: self.layout.size("tp"),
+            "transformer_impl": self.transformer_impl,
+        }
+        return names.split_rules(self.checkpoint.model, {**self.args, **own})
+
+    @cached_property
+    def splits(self) -> dict[str, kit.Split]:
+        cuts = {rule.match: rule.placements["tp"] for rule in self.rules}
+        return {name: cut for name, cut in cuts.items() if isinstance(cut, kit.Split)}
+
     def heads(self, kind: str) -> int | None:
         """One of the model's counts of heads, if `args` or a config tell it."""
         arg, key = _HEADS[kind]

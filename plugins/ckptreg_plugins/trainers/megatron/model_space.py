@@ -39,6 +39,9 @@ def _unflattened(key: str, stored: Tensor, shape: tuple[int, ...]) -> Tensor:
     return Tensor.from_shards(stored.dtype, shape, shards, key)
 
 
-def flattened(tensor: Tensor) -> Tensor:
-    """A weight's slot as a grid of one shard. Megatron cuts that anew for any layout."""
-    return tensor.reshape((*(1 for _ in tensor.shape), tensor.numel))
+def flattened(tensor: Tensor, dim: int, count: int) -> Tensor:
+    """A slot as a grid of `count` shards along `dim`."""
+    before, (length, *after) = tensor.shape[:dim], tensor.shape[dim:]
+    parts = tensor.reshape((math.prod(before), count, length // count * math.prod(after)))
+    grid = (count if index == dim else 1 for index in range(tensor.ndim))
+    return parts.permute((1, 0, 2)).reshape((*grid, tensor.numel // count))

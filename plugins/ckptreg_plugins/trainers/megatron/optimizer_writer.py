@@ -108,18 +108,29 @@ def _stacked(
 ) -> dict[str, Tensor]:
     """Stack the slots as the weights are. The true shapes of flattened ones go into `shapes`."""
     stacks: dict[str, Tensor] = {}
+    is_legacy = Modules.of(job.args).experts == "legacy"
     for slot in dict.fromkeys(slot for slots in state.values() for slot in slots):
         tensors = {name: slots[slot] for name, slots in state.items() if slot in slots}
         prefix, size = f"optimizer.state.{slot}.", job.layout.world_size
         if job.options.sharding == MODEL_SPACE:
-            if Modules.of(job.args).experts == "legacy":
-                turned = filter(names.EXPERT.fullmatch, tensors)
-                tensors |= {name: tensors[name].permute((1, 0)) for name in turned}
+            turned = set(filter(names.EXPERT.fullmatch, tensors)) if is_legacy else set()
+            tensors |= {name: tensors[name].permute((1, 0)) for name in turned}
             whole = stacking.tensor_entries(tensors, places, size, prefix)
             shapes |= {key: {model_space.SHAPE: stack.shape} for key, stack in whole.items()}
-            tensors = {name: model_space.flattened(tensor) for name, tensor in tensors.items()}
+            tensors = {n: _flattened(job, n, t, n in turned) for n, t in tensors.items()}
         stacks |= stacking.tensor_entries(tensors, places, size, prefix)
     return stacks
+
+
+def _flattened(job: Job, name: str, tensor: Tensor, is_turned: bool) -> Tensor:
+    """Use the job's own grid. Megatron fails on one that has gate and up rows in one shard."""
+    tp = job.etp if names.EXPERT.fullmatch(name) else job.layout.size("tp")
+    if not (split := job.splits.get(name)):
+        return model_space.flattened(tensor, 0, 1)
+    dim, sections = 1 - split.dim if is_turned else split.dim, len(split.sections)
+    return model_space.flattened(
+        tensor, dim, sections * (1 if tensor.shape[dim] % (sections * tp) else tp)
+    )
 
 
 def _require_form(job: Job, links: Sequence[chain.Link], sharding: str) -> None:
