@@ -43,6 +43,16 @@ def run_on_cpu():
         kind(self, *args) if args else kind(self).replace("torch.", "torch.cuda.")
     )
 
+    # Each layout makes dozens of groups, whose threads poll until the process ends. So reuse them.
+    groups, new_group = {}, dist.new_group
+
+    def shared_group(ranks=None, **options):
+        if (key := ranks and tuple(ranks)) not in groups:
+            groups[key] = new_group(ranks, **options)
+        return groups[key]
+
+    dist.new_group, dist.destroy_process_group = shared_group, lambda _: None
+
     from megatron.core.dist_checkpointing.strategies import filesystem_async, torch as strategy
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
     from megatron.core.tensor_parallel import random

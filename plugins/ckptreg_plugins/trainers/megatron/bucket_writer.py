@@ -150,7 +150,7 @@ def _sizes(buffers: Sequence[Buffer]) -> dict[str, Any]:
 
 
 def _tensors(key: str, buffers: Sequence[Buffer], turn: int, world_size: int) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for index, ((weights, gradients), buckets) in enumerate(buffers):
         stem = f"{key}.gbuf_idx_{index}.dtype_(torch.{weights}, torch.{gradients})"
         for number, slots in enumerate(buckets):

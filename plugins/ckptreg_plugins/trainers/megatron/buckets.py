@@ -14,7 +14,7 @@ from attrs import evolve
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Comparison, Layout, Tensor
 from ckptreg_plugins.trainers.megatron import bucket_contents
-from ckptreg_plugins.trainers.megatron.bucket_contents import NAME, Bucket
+from ckptreg_plugins.trainers.megatron.bucket_contents import NAME, Bucket as Bucket
 from ckptreg_plugins.trainers.megatron.matching import State, StrayMasterError, UnnamedError
 from ckptreg_plugins.trainers.megatron.names import CHAIN, EMBEDDING, ETP_ARG, EXPERT, HEAD
 from ckptreg_plugins.trainers.megatron.rank_parameters import Column, Modules, columns

@@ -148,7 +148,7 @@ def named_optimizer(
 
 
 def _are_alike(one: Group, other: Group) -> bool:
-    return kit.trees.same(*({k: v for k, v in g.items() if k != "step"} for g in (one, other)))
+    return kit.trees.same({**one, "step": None}, {**other, "step": None})
 
 
 def for_megatron(

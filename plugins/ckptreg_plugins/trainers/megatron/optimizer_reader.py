@@ -130,7 +130,8 @@ def _master_checks(source: Source, state: State, is_gathered: bool) -> list[Comp
 
 def _two_saves(source: Source, error: StrayMasterError) -> str:
     """Name the files that hold a weight and the master that does not round to it."""
-    place, ranks = source.places.get(error.name, source.places.get(names.EMBEDDING)), set()
+    place = source.places.get(error.name, source.places.get(names.EMBEDDING))
+    ranks: set[int] = set()
     for key, value in source.contents.entries.items():
         slot, bucket = SLOT.fullmatch(key), buckets.KEY.fullmatch(key)
         if place and (

@@ -244,16 +244,18 @@ def _common(
     record = {
         "extra": hidden,
         "added": added,
-        "layout": dict(job.layout.axes) if _changes_axes(job) else None,
+        "layout": _layout_record(job),
         "aliases": dict(checkpoint.aliases),
         "module_state": {k: v for k, v in checkpoint.module_state.items() if k not in places},
     }
     return shared, record, notes
 
 
-def _changes_axes(job: Job) -> bool:
-    """Whether the reader would take the output for one with other expert parallelism."""
-    return job.layout.size("ep") != (job.args.get(names.EP_ARG) or 1)
+def _layout_record(job: Job) -> dict[str, int] | None:
+    """The layout, if the `args` would make the reader assume another size of `ep`."""
+    ep = job.layout.size("ep")
+    is_stale = job.layout.axes and ep != (job.args.get(names.EP_ARG) or 1)
+    return {**job.layout.axes, "ep": ep} if is_stale else None
 
 
 def _has_objects(tree: Any) -> bool:
