@@ -88,7 +88,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def losses(folder):
-    return run_ranks(train_and_resume, 4, folder)[0]
+    return run_ranks(train_and_resume, 4, folder, timeout=900)[0]
 
 
 def state(path):
