@@ -122,13 +122,13 @@ def test_the_buckets_that_we_write_read_back(name, folder, losses):
 def test_a_file_of_another_save_is_refused(forms, rank, folder, losses, tmp_path):
     (own,), (other,) = ((folder / "plain" / form).glob("iter_*") for form in forms)
     for file in other.glob(f"__{rank}_*.distcp"):
-        shutil.copytree(own, tmp_path / file.name)
-        shutil.copyfile(file, tmp_path / file.name / file.name)
+        shutil.copytree(own, tmp_path / file.stem)
+        shutil.copyfile(file, tmp_path / file.stem / file.name)
         with pytest.raises(kit.DamagedError, match="from two saves"):
-            ckptreg.convert(tmp_path / file.name, tmp_path / "out", layout="ep=4")
-        (tmp_path / file.name / file.name).unlink()
+            ckptreg.convert(tmp_path / file.stem, tmp_path / "out", layout="ep=4")
+        (tmp_path / file.stem / file.name).unlink()
         with pytest.raises(ckptreg.CkptregError, match=file.name):
-            ckptreg.convert(tmp_path / file.name, tmp_path / "out", layout="ep=4")
+            ckptreg.convert(tmp_path / file.stem, tmp_path / "out", layout="ep=4")
     assert not (tmp_path / "out").exists()
 
 
