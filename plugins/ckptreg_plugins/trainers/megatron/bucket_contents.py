@@ -183,6 +183,7 @@ def stray_master(
         cursor = evolve(cursor, end=start + weight.numel)
     if cursor.onward(buckets).left or not (fitting and strays):
         return None
-    _, bucket, start = strays[0]
-    heads = (weight.flatten()[:4] for weight in weights.values())
-    return None if any(bucket.holds(head, start) for head in heads) else strays[0]
+    # A master that lies in two files can begin as its weight does, so look at several.
+    heads = [weight.flatten()[:4] for weight in weights.values()]
+    lost = (s for s in strays[:8] if not any(s[1].holds(head, s[2]) for head in heads))
+    return next(lost, None)
