@@ -1,6 +1,7 @@
 """Megatron-Core's own model, optimizers and `dist_checkpointing`, made to run on CPU ranks."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import sys
@@ -42,6 +43,16 @@ def run_on_cpu():
         kind(self, *args) if args else kind(self).replace("torch.", "torch.cuda.")
     )
 
+    # Each layout makes dozens of groups, whose threads poll until the process ends. So reuse them.
+    groups, new_group = {}, dist.new_group
+
+    def shared_group(ranks=None, **options):
+        if (key := ranks and tuple(ranks)) not in groups:
+            groups[key] = new_group(ranks, **options)
+        return groups[key]
+
+    dist.new_group, dist.destroy_process_group = shared_group, lambda _: None
+
     from megatron.core.dist_checkpointing.strategies import filesystem_async, torch as strategy
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
     from megatron.core.tensor_parallel import random
@@ -62,6 +73,7 @@ def run_on_cpu():
         return restore(self, parameter, {**tensors, "step": step})
 
     DistributedOptimizer._set_main_param_and_optimizer_states = restore_with_step
+    gc.freeze()  # each save and load collects garbage, which is slow with all that was imported
 
 
 @dataclass(frozen=True)
