@@ -29,6 +29,7 @@ from ckptreg.live.optimizer import LiveOptimizer, is_elementwise
 from ckptreg.live.optimizer_kind import OptimizerKind
 from ckptreg.tensor import Tensor
 from ckptreg.tensor.local_shards import LocalShards
+from ckptreg.tensor.remainders import JoinedMaster, split_master
 from ckptreg.tensor.torch_bridge import torch_dtype
 
 State = Mapping[str, Any]
@@ -241,6 +242,9 @@ class _Loader:
         """Make the value of the master slot. The optimizer cannot take a step without one."""
         masters = [state.get(MASTER, state.get(MASTER_PARAM)) for state in states]
         first, kind = masters[0], self.kind
+        if isinstance(first, JoinedMaster) and kind.keeps_remainder(parameter, False):
+            masters = [master and split_master(master)[1] for master in masters]
+            first = masters[0]
         is_low = isinstance(first, Tensor) and first.dtype.name == "int16"
         wants_low = kind.master_slot == MASTER_PARAM and kind.keeps_remainder(parameter, is_low)
         if first is None or is_low != wants_low:

@@ -79,6 +79,7 @@ from ckptreg.tensor import (
     chunk,
     row_major_strides,
 )
+from ckptreg.tensor.remainders import join_master, split_master
 from ckptreg.toolkit import stages, trees
 from ckptreg.toolkit.choosing import find_save, only_one
 from ckptreg.toolkit.families import architecture_rules, config_file, with_convention
@@ -213,6 +214,7 @@ __all__ = [
     "hookimpl",
     "is_safetensors",
     "is_torch_save",
+    "join_master",
     "join_slices",
     "lazy_file",
     "load_dcp",
@@ -256,6 +258,7 @@ __all__ = [
     "shared_step",
     "side_json",
     "some",
+    "split_master",
     "stages",
     "step_count",
     "step_tensor",

@@ -9,7 +9,7 @@ from ckptreg.checkpoint import Checkpoint, Key, Optimizer, remainders, step_coun
 from ckptreg.errors import UnsupportedError, some
 from ckptreg.notes import Note
 from ckptreg.tensor import Cast, Tensor
-from ckptreg.transforms.weights import without_remainders
+from ckptreg.transforms.weights import with_joined_masters, without_remainders
 
 _SAMPLE = 64  # elements; by chance, unrelated values agree in far fewer
 
@@ -20,6 +20,7 @@ def with_masters(checkpoint: Checkpoint, keep_empty_groups: bool = False) -> Che
     A tie is keyed by its first name. A parameter that has no state, where others have some, is
     taken for frozen. An emptied group is removed unless `keep_empty_groups` is set.
     """
+    checkpoint = with_joined_masters(checkpoint)
     checkpoint = without_remainders(checkpoint, remainders(checkpoint.optimizer))
     if (optimizer := checkpoint.optimizer) is None:
         return checkpoint

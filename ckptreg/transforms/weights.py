@@ -17,6 +17,7 @@ from ckptreg.checkpoint import (
 from ckptreg.errors import OptionError, some
 from ckptreg.notes import Note
 from ckptreg.tensor import Tensor
+from ckptreg.tensor.remainders import join_master
 from ckptreg.transforms.copies import find_copy
 
 
@@ -45,12 +46,13 @@ def use_weights(which: str) -> Transform:
 
 def _masters_as_weights(checkpoint: Checkpoint) -> Checkpoint:
     """Move each `master` slot into the model."""
+    checkpoint = with_joined_masters(checkpoint)
     optimizer = checkpoint.optimizer and checkpoint.optimizer.with_master_slots()
     without = "Without --weights master, the model keeps its low-precision weights."
     if low := remainders(optimizer):
         raise OptionError(
             f"The optimizer has only the low 16 bits of the master weights of {some(low, 3)}, and "
-            f"ckptreg cannot join those to the weights. {without}"
+            f"the model has no bfloat16 weights of those names to join them to. {without}"
         )
     if optimizer is None or not optimizer.masters:
         if any(t.dtype.kind == "float" and t.dtype.itemsize < 4 for t in checkpoint.model.values()):
@@ -69,6 +71,18 @@ def _masters_as_weights(checkpoint: Checkpoint) -> Checkpoint:
 def with_master_slots(checkpoint: Checkpoint, like: Optimizer | None = None) -> Checkpoint:
     optimizer = checkpoint.optimizer
     return evolve(checkpoint, optimizer=optimizer and optimizer.with_master_slots(like))
+
+
+def with_joined_masters(checkpoint: Checkpoint) -> Checkpoint:
+    """Turn each remainder that lies beside its bfloat16 weight into the whole fp32 master."""
+    if not (checkpoint.optimizer and (keys := remainders(checkpoint.optimizer))):
+        return checkpoint
+    state = dict(checkpoint.optimizer.state)
+    for key in keys:
+        weight, low = checkpoint.model.get(str(key)), state[key][MASTER_PARAM]
+        if weight is not None and (weight.dtype.name, weight.shape) == ("bfloat16", low.shape):
+            state[key] = {**state[key], MASTER_PARAM: join_master(weight, low)}
+    return evolve(checkpoint, optimizer=evolve(checkpoint.optimizer, state=state))
 
 
 def without_remainders(checkpoint: Checkpoint, keys: Collection[Key]) -> Checkpoint:

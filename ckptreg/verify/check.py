@@ -19,6 +19,7 @@ from ckptreg.reading.opening import Readable, open_checkpoint
 from ckptreg.reading.rules import RulesLike, load_rules
 from ckptreg.storage.location import Location
 from ckptreg.tensor import Source, Tensor
+from ckptreg.tensor.remainders import JoinedMaster, split_master
 from ckptreg.verify.entries import Globs, label_of, matched
 from ckptreg.verify.read_pass import run_scans
 from ckptreg.verify.replica_checks import labelled_replicas, tie_comparisons
@@ -163,7 +164,8 @@ def _comparisons(checkpoint: Checkpoint) -> Iterator[tuple[FaultKind, str, Compa
     for key, master in (checkpoint.optimizer.masters if checkpoint.optimizer else {}).items():
         if isinstance(key, str) and key in model:
             problem = f"The master weights of {key} do not cast to its weights"
-            cast = master.cast(model[key].dtype)
+            is_joined = isinstance(master, JoinedMaster)  # its ties are not rounded to even
+            cast = split_master(master)[0] if is_joined else master.cast(model[key].dtype)
             yield "master", f"optim/{key}/master", Comparison(cast, model[key], problem)
     for comparison in checkpoint.comparisons:
         yield "inconsistent", "", comparison

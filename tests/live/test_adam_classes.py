@@ -10,9 +10,9 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import ckptreg
-from ckptreg import CkptregError
+from ckptreg.transforms.weights import with_joined_masters
 from tests.support.compare import assert_same_tree
-from tests.support.fused_adam import ApexAdam, EngineAdam
+from tests.support.fused_adam import ApexAdam, EngineAdam, join
 from tests.support.llama import said
 
 pytestmark = pytest.mark.filterwarnings(
@@ -112,6 +112,14 @@ def test_load_into_warns_where_masters_start_again_from_the_weights(old, new, tm
     assert_same_tree(new.masters(), {k: v.float() for k, v in old.model.state_dict().items()})
 
 
+@pytest.mark.parametrize("kind", [EngineAdam, REMAINDERS])
+def test_load_into_takes_masters_that_were_joined(kind, tmp_path):
+    old, new = Job(REMAINDERS, BF16, steps=3), Job(kind, BF16)
+    joined = with_joined_masters(ckptreg.read(old.save(tmp_path / "old.pt")))
+    ckptreg.load_into(joined, new.model, new.optimizer)
+    assert_same_tree(new.masters(), old.masters())
+
+
 def test_load_into_makes_the_masters_that_the_source_lacks(tmp_path):
     old, new = Job(ApexAdam, BF16, steps=3), Job(EngineAdam, BF16)
     ckptreg.load_into(old.save(tmp_path / "old.pt"), new.model, new.optimizer)
@@ -203,17 +211,16 @@ def test_an_fp32_master_param_is_the_master(tmp_path):
     assert_close(Job(EngineAdam, BF16).load_full(tmp_path / "engine.pt").step(), expected)
 
 
-def test_an_int16_master_param_is_never_the_master(tmp_path):
+def test_an_int16_master_param_is_joined_to_its_weight(tmp_path):
     old = Job(REMAINDERS, BF16, steps=3)
     source = ckptreg.read(old.save(tmp_path / "old.pt"))
     assert not source.optimizer.masters
-    with pytest.raises(CkptregError, match="only the low 16 bits"):
-        ckptreg.write(source, tmp_path / "out", "dcp", transforms=MASTERS)
+    exact = join(old.model.weight.detach(), old.optimizer.state[old.model.weight]["master_param"])
+    ckptreg.write(source, tmp_path / "fp32", "dcp", transforms=MASTERS)
+    assert_same_tree(ckptreg.read(tmp_path / "fp32").model["weight"].read(), exact)
 
-    report = ckptreg.write(source, tmp_path / "out", "deepspeed")
-    assert "low 16 bits" in said(report, "dropped")
-    master = ckptreg.read(tmp_path / "out").optimizer.masters["weight"]
-    assert_same_tree(master.read(), old.model.weight.detach().float())
+    ckptreg.write(source, tmp_path / "out", "deepspeed")
+    assert_same_tree(ckptreg.read(tmp_path / "out").optimizer.masters["weight"].read(), exact)
 
     report = ckptreg.write(source, tmp_path / "wide.pt", transforms=[ckptreg.transforms.cast(FP32)])
     assert "low 16 bits" in said(report, "dropped")

@@ -186,7 +186,10 @@ def test_a_lost_torch_dist_file_is_named(lost, tmp_path):
     [
         (lambda tree: tree.update(model={"language_model": {}}), "before Megatron-Core"),
         (lambda tree: tree.update(checkpoint_version=1.0), "checkpoint_version 1.0"),
-        (lambda tree: tree["args"].state.update(expert_model_parallel_size=2), "expert parallel"),
+        (
+            lambda tree: tree["args"].state.update(num_experts=2, expert_tensor_parallel_size=4),
+            "do not tell its ranks apart",
+        ),
     ],
 )
 def test_legacy_variants_are_refused_by_name(change, message, tmp_path):
@@ -263,11 +266,9 @@ def test_buckets_that_cannot_be_proved_are_left_out_or_named_by_a_schema(tmp_pat
             assert_same_tree(state[key], expected)
     for stored in torch.int16, torch.float32:
         low = precision_aware(tmp_path / str(stored), stored, {}, BUCKETS)
-        assert ckptreg.read(low).optimizer is None
-        optimizer = ckptreg.read(low, schema=schema).optimizer
-        remainder = split(BUCKETS.expected()[f"optim/{FINAL_NORM}/master"])[1]
-        assert_same_tree(optimizer.state[FINAL_NORM]["master_param"].read(), remainder)
-        assert not optimizer.masters
+        assert ckptreg.read(low).optimizer is None  # a frozen parameter leaves the sizes open
+        master = ckptreg.read(low, schema=schema).optimizer.masters[FINAL_NORM]
+        assert_same_tree(master.read(), BUCKETS.expected()[f"optim/{FINAL_NORM}/master"])
     del params[-1]
     with pytest.raises(CkptregError, match="does not fit"):
         ckptreg.read(save, schema=schema)
@@ -384,17 +385,13 @@ def precision_aware(tmp_path, stored, args, case=NAMED):
         (torch.int16, {"use_precision_aware_optimizer": True}),
     ],
 )
-def test_remainders_are_never_taken_for_masters(stored, args, tmp_path):
+def test_masters_are_rebuilt_from_remainders(stored, args, tmp_path):
     save, expected = precision_aware(tmp_path, stored, args), NAMED.expected()
-    assert not ckptreg.read(save).optimizer.masters
-    masters = [ckptreg.transforms.use_weights("master")]
-    with pytest.raises(CkptregError, match="only the low 16 bits"):
-        ckptreg.write(save, tmp_path / "out", "dcp", transforms=masters)
+    assert_is_case(ckptreg.read(save), NAMED)
 
-    report = ckptreg.write(save, tmp_path / "out", "deepspeed")
-    assert "low 16 bits" in said(report, "dropped")
+    ckptreg.write(save, tmp_path / "out", "deepspeed")
     for name, slots in ckptreg.read(tmp_path / "out").optimizer.state.items():
-        assert_same_tree(slots["master"].read(), expected[f"model/{name}"].float())
+        assert_same_tree(slots["master"].read(), expected[f"optim/{name}/master"])
         assert_same_tree(slots["exp_avg"].read(), expected[f"optim/{name}/exp_avg"])
 
     ckptreg.write(save, tmp_path / "again", strict=True, verify=True)

@@ -3,7 +3,8 @@
 latest_checkpointed_iteration.txt          a number, or `release`
 ITER/metadata.json, .metadata, *.distcp    torch_dist: DCP, with the layers stacked
 ITER/common.pt                             args and param groups; from 0.19 an entry of the DCP
-ITER/mp_rank_TT[_PPP]/model_optim_rng.pt   legacy: one file a model-parallel rank; read only
+ITER/.metadata, *.distcp alone             fsdp_dtensor: DCP, under the modules' names
+ITER/mp_rank_TT[_PPP][_EEE]/*.pt           legacy: a folder a model-parallel rank; read only
 
 Every command imports this module, so it imports the reading and writing code only on use.
 """
@@ -11,11 +12,20 @@ Every command imports this module, so it imports the reading and writing code on
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Confidence, Location, Match, Plan, Target
 from ckptreg_plugins.trainers.megatron import folder
-from ckptreg_plugins.trainers.megatron.options import NAME, SCHEDULER, ReadOptions, WriteOptions
+from ckptreg_plugins.trainers.megatron.options import (
+    FSDP,
+    FSDP_DETAIL,
+    NAME,
+    SCHEDULER,
+    ReadOptions,
+    WriteOptions,
+)
+
+_FSDP_OPTIONS = ("swiglu", "grouped_experts")
 
 
 class MegatronReader(kit.Reader):
-    """A Megatron-Core torch_dist checkpoint, or legacy mp_rank folders."""
+    """A Megatron-Core torch_dist or fsdp_dtensor checkpoint, or legacy mp_rank folders."""
 
     name = NAME
     Options = ReadOptions
@@ -32,9 +42,9 @@ class MegatronReader(kit.Reader):
         return None
 
     def read(self, location: Location, options: ReadOptions) -> Checkpoint:
-        from ckptreg_plugins.trainers.megatron import legacy, torch_dist
+        from ckptreg_plugins.trainers.megatron import fsdp_reader, legacy, torch_dist
 
-        readers = {"torch_dist": torch_dist.read, "legacy": legacy.read}
+        readers = {"torch_dist": torch_dist.read, "legacy": legacy.read, FSDP: fsdp_reader.read}
         save = folder.find(location, options.iteration)
         if (backend := folder.backend(save)) not in readers:
             raise kit.UnsupportedError(
@@ -62,14 +72,25 @@ class MegatronWriter(kit.Writer):
     )
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
-        from ckptreg_plugins.trainers.megatron import writer
+        from ckptreg_plugins.trainers.megatron import fsdp_writer, remainders, writer
 
-        return writer.fit(checkpoint, target)
+        checkpoint = writer.fit(checkpoint, target)
+        if _writes_fsdp(checkpoint, target):
+            return fsdp_writer.fit(checkpoint, target)
+        idle = kit.unused_options(target.options, _FSDP_OPTIONS, "torch_dist's keys do not vary so")
+        return remainders.fit(checkpoint.with_notes(*idle), target.options)
 
     def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
-        from ckptreg_plugins.trainers.megatron import writer
+        from ckptreg_plugins.trainers.megatron import fsdp_writer, remainders, writer
 
-        return writer.plan(checkpoint, target)
+        if _writes_fsdp(checkpoint, target):
+            return fsdp_writer.plan(checkpoint, target)
+        return writer.plan(remainders.as_saved(checkpoint), target)
+
+
+def _writes_fsdp(checkpoint: Checkpoint, target: Target) -> bool:
+    asked = target.options.ckpt_format
+    return bool(asked == FSDP if asked else FSDP_DETAIL in checkpoint.envelope.details)
 
 
 @kit.hookimpl

@@ -13,7 +13,7 @@ from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Comparison, Layout, Tensor
-from ckptreg_plugins.trainers.megatron import bucket_contents
+from ckptreg_plugins.trainers.megatron import bucket_contents, remainder_buckets
 from ckptreg_plugins.trainers.megatron.bucket_contents import NAME, Bucket as Bucket
 from ckptreg_plugins.trainers.megatron.matching import State, StrayMasterError, UnnamedError
 from ckptreg_plugins.trainers.megatron.names import CHAIN, EMBEDDING, ETP_ARG, EXPERT, HEAD
@@ -59,7 +59,7 @@ def named_state(
 
     `layout` has the axes `pp` and `tp`, and `ep` if some buckets are `for_experts`.
     """
-    _require_masters(buckets, bool(schema))
+    _require_masters(buckets)
     schema = schema and by_bucket(schema, buckets)
     if unknown := Layout({"tp": layout.size("tp")}, layout.rules).uncovered(model).get("tp"):
         raise UnnamedError(f"no rule says how tp splits {kit.some(unknown)}; give --rules")
@@ -83,11 +83,9 @@ def named_state(
     return state, [*master_checks(exact, model, "its name was not saved", not schema), *checks]
 
 
-def _require_masters(buckets: Sequence[Bucket], has_schema: bool) -> None:
-    # Remainders, which are int16, cannot show their order. Only a schema names them.
-    dtypes = ("float32", "int16") if has_schema else ("float32",)
+def _require_masters(buckets: Sequence[Bucket]) -> None:
     for bucket in buckets:
-        if "param" not in bucket.slots or bucket.master.dtype.name not in dtypes:
+        if "param" not in bucket.slots or bucket.master.dtype.name not in ("float32", "int16"):
             raise UnnamedError("it is the precision-aware optimizer, which has no fp32 masters")
         if any(flat.shape != (bucket.master.numel,) for flat in bucket.slots.values()):
             raise kit.DamagedError(f"The slots of the optimizer's {bucket} differ in length.")
@@ -122,6 +120,8 @@ def _column_state(
         try:
             if schema:
                 units = [bucket_contents.stated_unit(b, schema[str(b)], joined) for b in buckets]
+            elif args and not failures and remainder_buckets.are_in(buckets, joined):
+                units = remainder_buckets.units(buckets, joined, args)  # only as args order them
             else:
                 units = bucket_contents.inferred_units(buckets, joined)
         except (UnnamedError, kit.OptionError) as error:

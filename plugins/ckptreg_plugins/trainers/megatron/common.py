@@ -63,21 +63,15 @@ def with_optimizer(
     except UnnamedError as error:
         message = f"The optimizer state of {folder} cannot be read: {error}."
         return checkpoint.with_notes(Note("dropped", message, about="optimizer"))
-    if low := remainders.found_in(optimizer, checkpoint.model):
-        optimizer = remainders.from_masters(optimizer, low)
-        message = (
-            f"The precision-aware optimizer saved no master weights for {kit.some(low, 3)}, but "
-            f"only their low 16 bits. Those are the slot {remainders.SLOT}, and cannot show "
-            "whether the state is in its right place."
-        )
-        notes, comparisons = [*notes, Note("info", message, about="optimizer")], ()
-    return evolve(
+    low = remainders.found_in(optimizer, checkpoint.model)
+    checkpoint = evolve(
         checkpoint.with_notes(*notes),
         optimizer=optimizer,
         # A tensor without state may be frozen or a buffer: the files do not say which.
         roles=dict.fromkeys(map(str, optimizer.state), kit.Role("trained")),
-        comparisons=(*checkpoint.comparisons, *comparisons),
+        comparisons=(*checkpoint.comparisons, *(() if low else comparisons)),
     )
+    return remainders.joined(checkpoint, low) if low else checkpoint
 
 
 def unused_schema(options: ReadOptions, in_buckets: bool) -> list[Note]:

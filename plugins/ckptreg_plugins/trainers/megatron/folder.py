@@ -4,6 +4,7 @@ import re
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Location
+from ckptreg_plugins.trainers.megatron.options import FSDP
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
@@ -13,6 +14,7 @@ RANK_FILE, BUCKETS_FILE = "model_optim_rng.pt", "distrib_optim.pt"
 OWN_FILES = rf"{kit.DCP_FILES}|metadata\.json|common\.pt|{RANK_FOLDER}(/.*)?"
 
 _ITERATIONS = rf"iter_\d+|{RELEASE}"
+_FSDP_WEIGHT = re.compile(rb"model\.module\.(\w+\.)*(embedding\.word_|decoder\.layers\.\d)")
 
 
 def name_of(iteration: int | str) -> str:
@@ -28,14 +30,26 @@ def enclosing(location: Location) -> Location:
 
 
 def backend(folder: Location) -> str | None:
-    """The kind of an iteration's folder: `torch_dist`, `zarr` or `legacy`. None for any other."""
+    """The kind of an iteration's folder: its DCP's format or `legacy`. None for any other."""
     if (folder / MARKER).is_file() and (folder / MARKER).open().size < 4096:
         try:
             return str((folder / MARKER).read_json()["sharded_backend"])
         except (kit.DamagedError, LookupError, TypeError):
             pass  # other tools write a metadata.json too
+    if _is_fsdp(folder.unrecorded() / ".metadata"):
+        return FSDP
     ranks = folder.children(RANK_FOLDER)
     return "legacy" if any((rank / RANK_FILE).exists() for rank in ranks) else None
+
+
+def _is_fsdp(metadata: Location) -> bool:
+    """Look for two of its keys in the pickle. Only the start of most other DCPs' is read."""
+    if not metadata.is_file():
+        return False
+    file = metadata.open()
+    if not _FSDP_WEIGHT.search(file.read(0, min(file.size, 1 << 16))):
+        return False
+    return b"checkpoint_version" in bytes(file.read(0, file.size))
 
 
 def iterations(root: Location) -> list[Location]:
@@ -65,7 +79,7 @@ def _finished(wanted: Location) -> Location | None:
         return wanted
     raise kit.UnsupportedError(
         f"{wanted} has no {MARKER} and no mp_rank folders. Its save did not finish, or it is "
-        "in Megatron's fsdp_dtensor or torch_dcp format: give that folder, to read it as dcp."
+        "in Megatron's torch_dcp format: give that folder, to read it as dcp."
     )
 
 

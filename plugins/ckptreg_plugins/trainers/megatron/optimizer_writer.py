@@ -13,7 +13,6 @@ from ckptreg_plugins.trainers.megatron import (
     groups,
     model_space,
     names,
-    remainders,
     stacking,
 )
 from ckptreg_plugins.trainers.megatron.common import SourceDetails
@@ -26,11 +25,6 @@ from ckptreg_plugins.trainers.megatron.rank_parameters import Modules
 
 def fit(checkpoint: Checkpoint, kind: chain.Kind) -> Checkpoint:
     """Give each parameter a master and the shared step. Refuse slots that Megatron cannot hold."""
-    low: set[str | int] = set()
-    if checkpoint.optimizer and SourceDetails.of(checkpoint) and kind == "distributed":
-        # The precision-aware job that saved remainders looks for them again.
-        low = remainders.owners(checkpoint.optimizer)
-        checkpoint = evolve(checkpoint, optimizer=remainders.to_masters(checkpoint.optimizer))
     checkpoint = kit.with_masters(checkpoint, keep_empty_groups=True)
     if (optimizer := checkpoint.optimizer) is None:
         return checkpoint
@@ -51,7 +45,7 @@ def fit(checkpoint: Checkpoint, kind: chain.Kind) -> Checkpoint:
         needless = kind == "fp32" and slots["master"] == weight
         kept = {k: v for k, v in slots.items() if k != "master" or not needless}
         state[name] = kept if name in others else kept | shared
-    optimizer = remainders.from_masters(evolve(optimizer, state=state), low)
+    optimizer = evolve(optimizer, state=state)
     return evolve(checkpoint.with_notes(*notes), optimizer=optimizer)
 
 
@@ -78,7 +72,7 @@ def saved(job: Job, optimizer: Optimizer, places: stacking.Places) -> Saved:
     sharding = job.options.sharding or RESHARDABLE
     if job.options.sharding and sharding != RESHARDABLE:
         _require_form(job, links, sharding)
-    masters = remainders.to_masters(optimizer).state
+    masters = optimizer.state
     entries: dict[str, Any] = {}
     shapes: dict[str, Any] = {}
     common: dict[int, Any] = {}

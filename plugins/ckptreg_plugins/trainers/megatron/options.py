@@ -9,6 +9,9 @@ from ckptreg import toolkit as kit
 
 NAME = "megatron"
 SCHEDULER = "opt_param_scheduler"
+FSDP = "fsdp_dtensor"
+FSDP_DETAIL = f"{NAME}.{FSDP}"
+"""The key of the envelope's details for the write options that such a source's keys show."""
 Sharding = Literal[
     "fully_reshardable", "fully_sharded_model_space", "dp_reshardable", "dp_zero_gather_scatter"
 ]
@@ -58,6 +61,18 @@ class WriteOptions:
     )
     transformer_impl: Literal["transformer_engine", "local"] | None = kit.option(
         None, "The job's layer spec, on which a few keys depend. By default the source's."
+    )
+    ckpt_format: Literal["torch_dist", "fsdp_dtensor"] | None = kit.option(
+        None, "The job's --ckpt-format. By default torch_dist, unless the source is fsdp_dtensor."
+    )
+    swiglu: bool | None = kit.option(
+        None, "For fsdp_dtensor: whether the job has --swiglu. By default, if the MLPs are gated."
+    )
+    grouped_experts: bool | None = kit.option(
+        None, "For fsdp_dtensor: whether the job has --moe-grouped-gemm. By default the source's."
+    )
+    remainders: bool | None = kit.option(
+        None, "Write masters as the precision-aware optimizer keeps them. By default the source's."
     )
     stack_layers: bool | None = kit.option(
         None, "One key for all layers. By default as in the source, or if the layers are alike."
