@@ -264,8 +264,9 @@ def test_refuses_what_ds_to_universal_scrambled(saves, truth):
 def test_reads_a_run_without_zero(saves, truth):
     state = ckptreg.read(saves / "0").to_state_dict()
     assert_same_tree({key: state[key] for key in truth["0"]}, truth["0"])
-    with pytest.raises(ckptreg.CkptregError, match=r"stage 0.*optimizer=false"):
-        ckptreg.read(saves / "0-fp16")
+    masters = ckptreg.read(saves / "0-fp16").optimizer.masters
+    assert "embed.weight" in masters
+    assert "position.weight" not in masters
     weights = ckptreg.read(saves / "0-fp16", optimizer=False).to_state_dict()["model"]
     assert_same_tree(weights, truth["0-fp16"])
 

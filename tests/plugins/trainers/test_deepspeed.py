@@ -253,27 +253,25 @@ def test_a_lost_universal_file_is_named(lost, tmp_path):
         ckptreg.read(tmp_path / "run")
 
 
-@pytest.mark.parametrize("case", [ZERO_2, UNIVERSAL], ids=str)
 @pytest.mark.parametrize(
-    ("file", "variant"),
+    ("file", "reason"),
     [
-        ("layer_0_expert_1_mp_rank_00_model_states.pt", "MoE"),
-        ("layer_02-model_states.pt", "pipeline"),
-        ("layer_02-model_00-model_states.pt", "pipeline"),
-        ("mp_rank_01_model_states.pt", "tensor parallelism"),
+        ("layer_0_expert_1_mp_rank_00_model_states.pt", "no expert of the MoE layers"),
+        ("layer_02-model_states.pt", "layer of a pipeline"),
+        ("mp_rank_01_model_states.pt", "also has mp_rank_01"),
+        ("expert_0_mp_rank_00_model_states.pt", "MoE files of its first releases"),
         ("offloaded_tensors", "NVMe"),
     ],
 )
-def test_variants_are_refused_by_name(case, file, variant, tmp_path):
-    save = copied(case, tmp_path)
-    shutil.copyfile(save / MODEL, save / file)
-    with pytest.raises(kit.UnsupportedError, match=variant):
-        ckptreg.read(save.parent)
+def test_a_file_of_another_kind_of_run_is_refused(file, reason, tmp_path):
+    torch.save({}, copied(ZERO_2, tmp_path) / file)
+    with pytest.raises(CkptregError, match=reason):
+        ckptreg.read(tmp_path / "run")
 
 
 def test_one_tensor_parallel_rank_alone_is_refused(tmp_path):
     edit(copied(ZERO_2, tmp_path) / MODEL, lambda tree: tree.update(mp_world_size=2))
-    with pytest.raises(kit.UnsupportedError, match="tensor parallelism"):
+    with pytest.raises(kit.NotFoundError, match="lacks mp_rank_01_model_states"):
         ckptreg.read(tmp_path / "run")
 
 

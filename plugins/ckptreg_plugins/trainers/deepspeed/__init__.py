@@ -1,11 +1,15 @@
 """`deepspeed` and `deepspeed-universal`: what DeepSpeed's engine saves and loads.
 
 latest                                                     the tag of the newest save
-TAG/mp_rank_00_model_states.pt                             ZeRO 1 and 2: the weights
-TAG/zero_pp_rank_R_mp_rank_00_model_states.pt              ZeRO 3: buffers and frozen slices
-TAG/[bf16_]zero_pp_rank_R_mp_rank_00_optim_states.pt       rank R's masters and moments
+TAG/mp_rank_M_model_states.pt                              ZeRO 0 to 2: the weights
+TAG/zero_pp_rank_R_mp_rank_M_model_states.pt               ZeRO 3: buffers and frozen slices
+TAG/[bf16_]zero_pp_rank_R_mp_rank_M_optim_states.pt        data rank R's masters and moments
+TAG/layer_N[-model_T]-model_states.pt                      a pipeline's layer, on tensor rank T
+TAG/layer_L_expert_E_mp_rank_M_model_states.pt             an expert of the MoE layer L
+TAG/expp_rank_P_mp_rank_M_optim_states.pt                  ZeRO 0: expert rank P's optimizer
 latest_universal, TAG/zero/NAME/SLOT.pt                    a universal checkpoint
 
+M counts the pipeline stages, and within each its tensor-parallel ranks.
 Every command imports this module, so it imports the reading and writing code only on use.
 """
 
@@ -14,12 +18,15 @@ from attrs import evolve
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Location, Match, Plan, Target
 from ckptreg_plugins.trainers.deepspeed import folder
+from ckptreg_plugins.trainers.deepspeed.neox import NeoxNames
 from ckptreg_plugins.trainers.deepspeed.options import (
     ReadOptions,
-    SaveOptions,
     UniversalReadOptions,
+    UniversalWriteOptions,
     WriteOptions,
 )
+
+CKPTREG_API = 2
 
 _ABILITIES = kit.Abilities(
     optimizer=True,
@@ -33,7 +40,7 @@ _ABILITIES = kit.Abilities(
 
 
 class ZeroReader(kit.Reader):
-    """A DeepSpeed save of ZeRO stage 1, 2 or 3."""
+    """A DeepSpeed save of any ZeRO stage, with its pipeline, tensor and expert ranks."""
 
     name = folder.ZERO.name
     Options = ReadOptions
@@ -53,15 +60,15 @@ class ZeroWriter(kit.Writer):
     abilities = evolve(
         _ABILITIES,
         rank_state=True,
-        axes=frozenset({"dp"}),
+        axes=frozenset({"dp", "pp", "ep"}),
         adds=(*_ABILITIES.adds, "optim_extra/*loss_scale*", "optim_extra/overflow"),
         options={"stage": 3},
     )
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
-        from ckptreg_plugins.trainers.deepspeed import writer
+        from ckptreg_plugins.trainers.deepspeed import job
 
-        return writer.fit(checkpoint, target)
+        return job.fit(checkpoint, target)
 
     def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
         from ckptreg_plugins.trainers.deepspeed import writer
@@ -86,13 +93,13 @@ class UniversalReader(kit.Reader):
 
 class UniversalWriter(kit.Writer):
     name = folder.UNIVERSAL.name
-    Options = SaveOptions
-    abilities = evolve(_ABILITIES, names=folder.ENTRY_NAME)
+    Options = UniversalWriteOptions
+    abilities = evolve(_ABILITIES, names=folder.ENTRY_NAME, axes=frozenset({"ep"}))
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
-        from ckptreg_plugins.trainers.deepspeed import preparation
+        from ckptreg_plugins.trainers.deepspeed import universal_writer
 
-        return preparation.prepare(checkpoint, target.options)
+        return universal_writer.fit(checkpoint, target)
 
     def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
         from ckptreg_plugins.trainers.deepspeed import universal_writer
@@ -108,3 +115,8 @@ def ckptreg_readers() -> list[kit.Reader]:
 @kit.hookimpl
 def ckptreg_writers() -> list[kit.Writer]:
     return [ZeroWriter(), UniversalWriter()]
+
+
+@kit.hookimpl
+def ckptreg_conventions() -> list[kit.Convention]:
+    return [NeoxNames()]

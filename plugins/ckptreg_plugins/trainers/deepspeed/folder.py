@@ -1,14 +1,16 @@
 """The folder of a run: its file names, its tags, and the variants that cannot be read."""
 
 import re
+from collections.abc import Sequence
 
 from attrs import frozen
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Checkpoint, Confidence, Location, Match
+from ckptreg.toolkit import Checkpoint, Confidence, Location, Match, RankGrid
 
-MODEL_FILE = r"(zero_pp_rank_(?P<rank>\d+)_)?mp_rank_00_model_states\.pt"
-OPTIMIZER_FILE = r"(bf16_)?zero_pp_rank_(?P<rank>\d+)_mp_rank_00_optim_states\.pt"
+MODEL_FILE = r"(zero_pp_rank_(?P<rank>\d+)_)?mp_rank_(?P<mp>\d+)_model_states\.pt"
+OPTIMIZER_FILE = r"(bf16_)?zero_pp_rank_(?P<rank>\d+)_mp_rank_(?P<mp>\d+)_optim_states\.pt"
+LAYER_FILE = r"layer_(?P<layer>\d{1,6})(-model_(?P<tp>\d+))?-model_states\.pt"
 ANY_FILE = r"(.*mp_rank_\d+_(model|optim)|layer_\d+.*model)_states\.pt"
 GLOBAL_STATE = "zero/optimizer_state.pt"
 MASTER = "fp32"
@@ -16,11 +18,8 @@ MASTER = "fp32"
 ENTRY_NAME = r"(?!\.|optimizer_state\.pt$)[^/\0]+"
 """The names that a universal checkpoint's parameters and slots can have, since each is a path."""
 
-EXPERTS = "a mixture of experts (MoE)"
 _VARIANTS = {
-    EXPERTS: r"(layer_\d+_)?expert_\d+_mp_rank_.*|expp_rank_.*",
-    "pipeline parallelism (PipelineModule)": r"layer_\d+(-model_\d+)?-model_states\.pt",
-    "tensor parallelism": r".*mp_rank_0*[1-9]\d*_(model|optim)_states\.pt",
+    "the MoE files of its first releases": r"expert_\d+_mp_rank_.*",
     "NVMe offload": r"offloaded_tensors",
 }
 _ROOT_FILES = ("latest", "latest_universal", "zero_to_fp32.py", "zero_to_torch.py")
@@ -90,10 +89,18 @@ def refuse_variants(save: Location) -> None:
             raise unsupported(save, variant, f"it has {files[0].name}")
 
 
+def refuse_two_runs(grids: Sequence[RankGrid]) -> None:
+    if len(grids) > 1:
+        raise kit.DamagedError(
+            f"{grids[0].folder} has both {grids[0]} and {grids[1]}: two runs were saved under one "
+            "tag. Move one run's model and optimizer files to another folder."
+        )
+
+
 def unsupported(save: Location, variant: str, sign: str) -> kit.UnsupportedError:
     return kit.UnsupportedError(
-        f"{save} was saved by DeepSpeed with {variant}: {sign}. That variant is not supported; "
-        "only ZeRO data parallelism is. Export a full state dict from the job instead."
+        f"{save} was saved by DeepSpeed with {variant}: {sign}. That variant is not supported. "
+        "Export a full state dict from the job instead."
     )
 
 

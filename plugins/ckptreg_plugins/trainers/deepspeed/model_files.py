@@ -1,9 +1,10 @@
 """Opening the `model_states.pt` files, which both formats have."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Location, RankGrid
@@ -27,8 +28,12 @@ STRUCTURE = frozenset(
 )
 """The keys that describe the files. The others are the run's own state."""
 
+AXES = ("mp", "rank")
+"""The model-parallel and the data-parallel rank, in the names of the files."""
+
 NONE_IF_UNUSED = ("lr_scheduler", "data_sampler", "random_ltd")
-_SAME_ON_ALL_RANKS = ("global_steps", "dp_world_size", "param_shapes", "frozen_param_shapes")
+_SAME_IN_A_RUN = ("global_steps", "global_samples", "dp_world_size", "mp_world_size")
+_SAME_ON_DATA_RANKS = ("param_shapes", "frozen_param_shapes")
 
 
 def load_rank_file(file: Location) -> dict[str, Any]:
@@ -43,35 +48,32 @@ def load_rank_file(file: Location) -> dict[str, Any]:
     return tree
 
 
-def refuse_two_runs(grids: Sequence[RankGrid]) -> None:
-    if len(grids) > 1:
-        raise kit.DamagedError(
-            f"{grids[0].folder} has both {grids[0]} and {grids[1]}: two runs were saved under one "
-            "tag. Move one run's model and optimizer files to another folder."
-        )
-
-
 @frozen
 class ModelFiles:
+    """The model files of one model-parallel rank: a stage's, or a tensor-parallel slice of that."""
+
     grid: RankGrid
     trees: Sequence[Mapping[str, Any]]
+    homes: Mapping[str, Location] = Factory(dict)
+    """The file of each entry of the module that lies in a layer's or an expert's own."""
 
-    @staticmethod
-    def load(save: Location, either: bool = False) -> "ModelFiles":
-        """With `either`, a folder may have both kinds of model file, and the whole one is taken."""
-        folder.refuse_variants(save)
-        if not (grids := RankGrid.find(save, folder.MODEL_FILE)):
-            raise kit.NotFoundError(f"{save} has no model_states.pt file, which holds the names.")
-        if not either:
-            refuse_two_runs(grids)
-        grid = min(grids, key=lambda grid: grid.named_axes)
-        first = load_rank_file(grid.first)
-        with kit.parsing(grid.first, "a DeepSpeed model file"):
-            _refuse_variants(save, first)
-            files = grid.complete({"rank": first["dp_world_size"] if grid.named_axes else 1})
-        trees = [first, *save.map(load_rank_file, files[1:])]
-        grid.require_same_run([{k: tree.get(k) for k in _SAME_ON_ALL_RANKS} for tree in trees])
-        return ModelFiles(grid, trees)
+    def updated(
+        self,
+        homes: Mapping[str, Location] | None = None,
+        without: Sequence[str] = (),
+        **entries: Any,
+    ) -> "ModelFiles":
+        """The same rank, with other entries in its first file."""
+        first = {key: value for key, value in self.first.items() if key not in without} | entries
+        return ModelFiles(self.grid, [first, *self.trees[1:]], {**self.homes, **(homes or {})})
+
+    @property
+    def number(self) -> int:
+        return self.grid.numbers("mp")[0]
+
+    @property
+    def info(self) -> Mapping[str, Any]:
+        return self.first.get("universal_checkpoint_info") or {}
 
     @property
     def save(self) -> Location:
@@ -80,7 +82,7 @@ class ModelFiles:
     @property
     def sliced(self) -> bool:
         """Whether the files are stage 3's: one a rank, with placeholders for the parameters."""
-        return bool(self.grid.named_axes)
+        return "rank" in self.grid.named_axes
 
     @property
     def first(self) -> Mapping[str, Any]:
@@ -100,7 +102,7 @@ class ModelFiles:
         ds_config = (file or self.first).get("ds_config")
         stated = Zero.stated(ds_config)
         if not isinstance(ds_config, dict) and not self.sliced:
-            places = {name: place for place, name in enumerate(self.first["module"])}
+            places = {name: place for place, name in enumerate(self.first["module"] or ())}
             orders = [[places.get(name, -1) for name in group] for group in self.param_shapes]
             stated["round_robin_gradients"] = any(o != sorted(o) for o in orders) and all(
                 before_round_robin(order, self.world_size) == sorted(order) for order in orders
@@ -108,15 +110,67 @@ class ModelFiles:
         return Zero(**{**stated, "stage": 3 if self.sliced else min(stated.get("stage", 2), 2)})
 
 
-def _refuse_variants(save: Location, tree: Mapping[str, Any]) -> None:
-    sizes = tree.get("checkpoint_parallel_dimensions") or {}
-    if tree["module"] is None or sizes.get("pp_degree", 1) > 1:
-        raise folder.unsupported(save, "pipeline parallelism", "its model file holds no weights")
-    if (size := tree.get("mp_world_size", 1)) > 1:
-        raise folder.unsupported(save, "tensor parallelism", f"mp_world_size is {size}")
-    if tree.get("ds_autoep_layers") or (
-        "num_experts" in tree
-        and "param_shapes" in tree
-        and any("deepspeed_moe" in name for name in tree["module"])
-    ):
-        raise folder.unsupported(save, folder.EXPERTS, "its model has experts")
+def load_stages(save: Location, either: bool = False) -> list[list[ModelFiles]]:
+    """For each pipeline stage, the model files of its tensor-parallel ranks.
+
+    With `either`, a folder may have both kinds of model file, and the whole one is taken.
+    """
+    folder.refuse_variants(save)
+    if not (grids := RankGrid.find(save, folder.MODEL_FILE, AXES)):
+        raise kit.NotFoundError(f"{save} has no model_states.pt file, which holds the names.")
+    if not either:
+        folder.refuse_two_runs(grids)
+    grid = min(grids, key=lambda grid: len(grid.named_axes))
+    first = load_rank_file(grid.first)
+    with kit.parsing(grid.first, "a DeepSpeed model file"):
+        if first.get("ds_autoep_layers"):
+            raise folder.unsupported(save, "AutoEP", f"{grid.first.name} lists such layers")
+        count = first["dp_world_size"] if "rank" in grid.named_axes else 1
+        files = grid.complete({"mp": first.get("mp_world_size", 1), "rank": count})
+        trees = [first, *save.map(load_rank_file, files[1:])]
+        grid.require_same_run([{k: tree.get(k) for k in _SAME_IN_A_RUN} for tree in trees])
+        ranks = [
+            ModelFiles(grid.select("mp", number), trees[number * count : (number + 1) * count])
+            for number in grid.numbers("mp")
+        ]
+        for rank in ranks:
+            marks = [{k: tree.get(k) for k in _SAME_ON_DATA_RANKS} for tree in rank.trees]
+            rank.grid.require_same_run(marks)
+        size = _slice_count(ranks)
+        stages = [ranks[start : start + size] for start in range(0, len(ranks), size)]
+        return [[_as_slice(r, stage[0]) if size > 1 else r for r in stage] for stage in stages]
+
+
+def _slice_count(ranks: Sequence[ModelFiles]) -> int:
+    """The tensor-parallel size. Older releases do not record it."""
+    first, save = ranks[0].first, ranks[0].save
+    args = kit.settings_of(first.get("args")) if len(ranks) > 1 else {}
+    if sizes := first.get("checkpoint_parallel_dimensions"):
+        if sizes["pp_degree"] * sizes["tp_degree"] != len(ranks):
+            sign = f"its {len(ranks)} model-parallel ranks are neither stages nor slices"
+            raise folder.unsupported(save, "sequence parallelism", sign)
+        return int(sizes["tp_degree"])
+    size = args.get("tensor_model_parallel_size") or args.get("model_parallel_size")
+    if not size and (grids := RankGrid.find(save, folder.LAYER_FILE)):
+        size = grids[0].size("tp")
+    if not size:
+        names = [[*(r.first["module"] or ()), *chain(*r.param_shapes)] for r in ranks]
+        size = next((i for i, each in enumerate(names) if each != names[0]), len(ranks))
+    if size < 1 or len(ranks) % size:
+        raise kit.DamagedError(f"{save} has {len(ranks)} model files, and {size} slices a layer.")
+    return int(size)
+
+
+def _as_slice(rank: ModelFiles, first: ModelFiles) -> ModelFiles:
+    """Only the first rank records the ties, and Megatron-DeepSpeed nests its state dict."""
+
+    def entries(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+        for key, value in node.items():
+            if isinstance(value, dict) and not key.endswith("_extra_state"):
+                yield from entries(value, f"{prefix}{key}.")
+            else:
+                yield prefix + key, value
+
+    if module := rank.first["module"]:
+        module = kit.trees.like(module, entries(module))
+    return rank.updated(module=module, shared_params=first.first.get("shared_params"))

@@ -5,8 +5,6 @@ from typing import Any
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Note, Optimizer, Tensor
-from ckptreg_plugins.trainers.deepspeed.model_files import ModelFiles
-from ckptreg_plugins.trainers.deepspeed.partitions import Zero, before_round_robin
 
 STRUCTURE = frozenset(
     {
@@ -47,12 +45,10 @@ def decouples_decay(ds_config: Any) -> bool | None:
 def named_optimizer(
     state: Mapping[str, Mapping[str, Any]],
     saved_groups: Sequence[Mapping[str, Any]],
-    model: ModelFiles,
+    flat_groups: Sequence[Sequence[str]],
     wrapper: Mapping[str, Any],
-    zero: Zero,
 ) -> Optimizer:
     """Name the groups, which list flat groups by number. `wrapper` is ZeRO's own state dict."""
-    flat_groups = model.param_shapes
     listed = sorted(index for group in saved_groups for index in group["params"])
     if listed != list(range(len(flat_groups))):
         raise ValueError(f"its groups have {len(listed)} flat parts, not {len(flat_groups)}")
@@ -60,8 +56,6 @@ def named_optimizer(
     groups = []
     for saved in saved_groups:
         names = [name for index in saved["params"] for name in flat_groups[index]]
-        if zero.round_robin_gradients and zero.stage < 3:
-            names = before_round_robin(names, model.world_size)
         group = {**saved, "params": names}
         group.pop("param_names", None)  # of the parameters before they were flattened
         named |= {name: state[name] for name in names}

@@ -5,7 +5,7 @@ a rank's flat group is its slices end to end.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -17,6 +17,8 @@ from ckptreg.toolkit import FlatUnit, Tensor
 
 T = TypeVar("T")
 Shapes = Mapping[str, tuple[int, ...]]
+
+MOMENTUM = "momentum_buffer"
 
 _RANK_ALIGNMENT = 2  # elements: NCCL wants each rank's part to start on 4 bytes
 _PARAMETER_ALIGNMENT = 16  # bytes, under `parameter_alignment`
@@ -40,6 +42,11 @@ class Zero:
             for key, default in asdict(Zero()).items()
             if isinstance(value := zero.get(key), int | float) and value > 0
         }
+
+    def members(self, flat: Iterable[str], world_size: int) -> list[str]:
+        """A flat group's parameters in the optimizer's order."""
+        is_shuffled = self.round_robin_gradients and self.stage < 3
+        return before_round_robin(list(flat), world_size if is_shuffled else 1)
 
 
 @frozen
@@ -97,6 +104,11 @@ class WholeGroup:
     def split(self, tensors: Mapping[str, Tensor], label: str) -> Callable[[int], Tensor]:
         """Return the function that gives a rank's part."""
         return partial(kit.rank_slice, self.padded.flatten(tensors, label), self.world_size)
+
+    def matrices(self) -> list[FlatUnit]:
+        """How each rank keeps Muon's momentum: every matrix that touches its part, whole."""
+        shapes, ranks = self.shapes, self.padded.fragments(self.world_size)
+        return [FlatUnit.of({name: shapes[name] for name in held}) for held in ranks]
 
 
 @frozen

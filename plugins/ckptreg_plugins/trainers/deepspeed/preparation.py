@@ -7,14 +7,32 @@ from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Note, Optimizer, Tensor
-from ckptreg_plugins.trainers.deepspeed import model_files, optimizers
+from ckptreg_plugins.trainers.deepspeed import experts, model_files, optimizers
+from ckptreg_plugins.trainers.deepspeed.details import Details
 from ckptreg_plugins.trainers.deepspeed.options import SaveOptions
 
 _TRAINABLE = ("float32", "bfloat16", "float16")
 
 
-def prepare(checkpoint: Checkpoint, options: SaveOptions) -> Checkpoint:
-    """Give each group one set of slots and one step, masters included, and the run its counters."""
+def with_names(checkpoint: Checkpoint) -> Checkpoint:
+    """Name the positional optimizer of an fp32 run without ZeRO, if its shapes allow it."""
+    details, optimizer = Details.of(checkpoint), checkpoint.optimizer
+    if not (details and details.param_names and optimizer and optimizer.is_positional):
+        return checkpoint
+    if not checkpoint.model.keys() >= set(details.param_names):
+        return checkpoint
+    message = "The optimizer is taken to be in the model's order. -r param_names= gives another."
+    optimizer = optimizer.named(details.param_names, checkpoint.model)
+    return evolve(checkpoint, optimizer=optimizer).with_notes(Note("info", message))
+
+
+def prepare(
+    checkpoint: Checkpoint, options: SaveOptions, dealt: experts.Experts, apart: bool = True
+) -> Checkpoint:
+    """Give each group one set of slots and one step, masters included, and the run its counters.
+
+    With `apart`, experts get parameter groups of their own.
+    """
     if taken := sorted(model_files.STRUCTURE & checkpoint.extra.keys()):
         raise kit.UnsupportedError(
             f"The extra state has {kit.some(taken)}, where DeepSpeed keeps its own. "
@@ -38,6 +56,7 @@ def prepare(checkpoint: Checkpoint, options: SaveOptions) -> Checkpoint:
             for group in optimizer.param_groups
         ]
         optimizer = evolve(optimizer, state=state, param_groups=groups)
+        optimizer = experts.with_expert_groups(optimizer, dealt, apart)
     extra = {"global_steps": max(steps), "skipped_steps": 0, **checkpoint.extra}
     return evolve(checkpoint, optimizer=optimizer, extra=extra, notes=notes)
 

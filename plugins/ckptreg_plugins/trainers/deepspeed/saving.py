@@ -3,6 +3,7 @@
 import re
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ckptreg import toolkit as kit
@@ -98,7 +99,7 @@ def tag_of(checkpoint: Checkpoint, target: Target, suffix: str = "") -> str:
 
 
 def state_file(tag: str, stem: str, tree: Mapping[str, Any]) -> PlannedFile:
-    return PlannedFile(f"{tag}/{stem}.pt", kit.plan_torch_save(tree, name=stem))
+    return kit.lazy_file(f"{tag}/{stem}.pt", partial(kit.plan_torch_save, name=stem), tree)
 
 
 def plan_save(kind: folder.Kind, tag: str, files: list[PlannedFile], notes: Iterable[Note]) -> Plan:

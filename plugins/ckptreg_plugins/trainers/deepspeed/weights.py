@@ -1,13 +1,13 @@
 """Making a checkpoint of the model files: weights, ties, roles and client state."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Note, Optimizer, Role, Tensor
-from ckptreg_plugins.trainers.deepspeed import folder, optimizers
+from ckptreg_plugins.trainers.deepspeed import experts, folder, optimizers
 from ckptreg_plugins.trainers.deepspeed.details import Details
 from ckptreg_plugins.trainers.deepspeed.model_files import NONE_IF_UNUSED, STRUCTURE, ModelFiles
 from ckptreg_plugins.trainers.deepspeed.partitions import SlicedGroup, Zero
@@ -16,6 +16,7 @@ from ckptreg_plugins.trainers.deepspeed.partitions import SlicedGroup, Zero
 def checkpoint_of(
     model: ModelFiles, masters: Mapping[str, Tensor], optimizer: Optimizer | None, zero: Zero
 ) -> Checkpoint:
+    """What one model-parallel rank holds."""
     module, notes = _module(model, masters)
     tree = {"module": module} | ({"optimizer": optimizer.to_tree()} if optimizer else {})
     checkpoint = kit.checkpoint_from_tree(tree, kit.TreeReadOptions(model_key="module"))
@@ -28,7 +29,6 @@ def checkpoint_of(
             aliases[names[alias]] = names[name]
     excluded = _excluded_ties(model)
     excluded |= {names[alias]: name for alias, name in excluded.items() if alias in names}
-    extra, rank_state = kit.separate_rank_state(list(map(_client_state, model.trees)))
     envelope = evolve(
         checkpoint.envelope,
         model_path=None,
@@ -42,23 +42,40 @@ def checkpoint_of(
         checkpoint,
         aliases=aliases,
         roles={name: role for name, role in roles.items() if name not in aliases},
-        extra=extra,
-        rank_state=rank_state,
-        layout=kit.Layout({"dp": model.world_size}),
+        extra=_client_state(model.first),
         envelope=envelope,
     )
-    return folder.with_side_files(checkpoint.with_notes(*notes), model.save)
+    return checkpoint.with_notes(*notes)
+
+
+def with_client_state(checkpoint: Checkpoint, stages: Sequence[Sequence[ModelFiles]]) -> Checkpoint:
+    """Add what the job saved beside its model, and the folder's other files."""
+    states = [[list(map(_client_state, rank.trees)) for rank in stage] for stage in stages]
+    extra, own = kit.separate_rank_state([each for s in states for rank in s for each in rank])
+    size, files, first = len(stages[0]), len(states[0][0]), stages[0][0]
+    # Ranks count stages, then data, then slices. Below ZeRO 3, the data ranks share one file.
+    mesh = kit.Layout({"pp": len(stages), "dp": first.world_size, "tp": size})
+    ranks = map(mesh.coordinate, range(mesh.world_size if own else 0))
+    rank_state = tuple(own[(r["pp"] * size + r["tp"]) * files + r["dp"] % files] for r in ranks)
+    return folder.with_side_files(
+        evolve(checkpoint, extra=extra, rank_state=rank_state), first.save
+    )
 
 
 def _roles(model: ModelFiles, module: Mapping[str, Any]) -> dict[str, Role]:
     """The role of each tensor, under its saved name."""
     groups = model.param_shapes
     # Stage 1 lists no frozen parameters. They are those that its groups lack.
-    roles = dict.fromkeys(module, Role("frozen" if groups else "trained"))
-    roles |= dict.fromkeys((name for group in groups for name in group), Role("trained"))
+    unlisted = Role("frozen" if groups else "trained")
+    roles = dict.fromkeys((name for group in groups for name in group), Role("trained"))
     roles |= dict.fromkeys(model.first.get("frozen_param_shapes") or (), Role("frozen"))
     roles |= dict.fromkeys(model.first.get("buffer_names") or (), Role("buffer"))
-    return {name: roles[name] for name, value in module.items() if isinstance(value, Tensor)}
+    return {
+        # The lists have only rank 0's experts.
+        name: roles.get(name) or roles.get(experts.renumbered(name, 0), unlisted)
+        for name, value in module.items()
+        if isinstance(value, Tensor)
+    }
 
 
 def _client_state(tree: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,7 +103,8 @@ def _module(model: ModelFiles, masters: Mapping[str, Tensor]) -> tuple[dict[str,
         elif model.sliced:
             module[name] = master.cast(saved[name].dtype)
         elif saved[name].shape != master.shape:
-            raise kit.DamagedError(f"{model.grid.first} gives {name} two different shapes.")
+            file = model.homes.get(name, model.grid.first)
+            raise kit.DamagedError(f"{file} has {name} in another shape than its master.")
     if not model.sliced:
         # A module's own `state_dict` may leave out frozen parameters that DeepSpeed saves.
         fragments = model.first.get("frozen_param_fragments") or {}
