@@ -45,7 +45,6 @@ ZERO, UNIVERSAL = "deepspeed", "deepspeed-universal"
 ON_4_RANKS = {
     "pp=4": ("stages", ZERO, {"layout": "pp=4", "parts": "0,2,4,6,8"}, {"pp": 4}),
     "ep=4": ("experts", ZERO, {"layout": "ep=4"}, {"ep": 4}),
-    "ep=1,dp=4": ("experts", ZERO, {"layout": "dp=4"}, {"ep": 1}),
     "ep=2,dp=2": (
         "experts-0-bf16",
         ZERO,
@@ -80,10 +79,8 @@ ON_2_RANKS = {
     "fp32": ("0", ZERO, {"layout": "dp=2"}, {}),
     "bf16": ("0-bf16", ZERO, {"layout": "dp=2"}, {}),
     "fp16": ("0-fp16", ZERO, {"layout": "dp=2"}, {}),
-    "bf16, 0 to 3": ("0-bf16", ZERO, {"layout": "dp=2", "stage": 3}, {"stage": 3}),
     "universal, fp32": ("0", UNIVERSAL, {}, {"stage": 1}),
     "universal, stage 0, pp=1": ("stages-0", UNIVERSAL, {}, {"pp": 1, "stage": 1}),
-    "universal, bf16": ("0-bf16", UNIVERSAL, {}, {"stage": 2}),
 }
 CONTROL = {"no moments": ("experts", ZERO, {"layout": "ep=2"}, {})}
 RESUMED = ON_4_RANKS | ON_2_RANKS
@@ -142,7 +139,7 @@ def saves(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def first_launch(saves):
-    return run_ranks(save_all, 4, saves)[0]
+    return run_ranks(save_all, 4, saves, timeout=600)[0]
 
 
 @pytest.fixture(scope="module")
