@@ -51,6 +51,8 @@ def layouts(draw: st.DrawFn, checkpoint: Checkpoint, *formats: Format) -> Layout
     abilities = list(map(_abilities, formats))
     stated = [can.axes for can in abilities if can.axes is not None]
     allowed = sorted(frozenset.intersection(*stated)) if stated else list(_ANY_AXES)
+    if stated:  # a trainer has stages and experts only where the model has such layers
+        allowed = [axis for axis in allowed if axis not in ("pp", "ep") or "tp" in allowed]
     if checkpoint.optimizer and checkpoint.optimizer.is_positional:
         allowed = [axis for axis in allowed if axis in DATA_AXES]
     axes: dict[str, int] = {}

@@ -98,6 +98,10 @@ def _json(make):
     return lambda path: path.write_text(json.dumps(make()))
 
 
+def _deepspeed_save(name):
+    return partial(shutil.copytree, ROOT / "tests/plugins/trainers/deepspeed_saves" / name)
+
+
 def _rules(path):
     path.write_text(Page(ROOT / "docs/layouts.md").blocks("toml")[0])
 
@@ -124,6 +128,8 @@ _BY_NAME = {
     "new/template": _opt_template,
     "run/global_step900": partial(_run, fmt="deepspeed"),
     "deepspeed_run": _corpus("deepspeed-zero2-bf16-w3"),
+    "pipeline_run": _deepspeed_save("pipeline"),
+    "moe_run": _deepspeed_save("moe"),
     "global_step_90/actor": _corpus("ranks-dtensor-fsdp2"),
     "ranks8": _corpus("ranks-shardedtensor"),
     "rules.toml": _rules,

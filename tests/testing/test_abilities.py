@@ -20,12 +20,15 @@ PINNED = {
     "deepspeed": Abilities(
         **DEEPSPEED,
         rank_state=True,
-        axes=frozenset({"dp"}),
+        axes=frozenset({"dp", "pp", "ep"}),
         adds=(*COUNTERS, "optim_extra/*loss_scale*", "optim_extra/overflow"),
         options={"stage": 3},
     ),
     "deepspeed-universal": Abilities(
-        **DEEPSPEED, adds=COUNTERS, names=r"(?!\.|optimizer_state\.pt$)[^/\0]+"
+        **DEEPSPEED,
+        axes=frozenset({"ep"}),
+        adds=COUNTERS,
+        names=r"(?!\.|optimizer_state\.pt$)[^/\0]+",
     ),
     "dtensor": Abilities(**ALL, rank_state=True, axes=None, adam="torch"),
     "fairscale": Abilities(

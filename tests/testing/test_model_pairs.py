@@ -65,7 +65,7 @@ def written(request):
 def test_a_model_and_its_optimizer_arrive(written, second):
     (model, first, source), target = written, Subject(second)
     axes = target.can.axes
-    layout = Layout({"dp": 3} if axes is None or "dp" in axes else dict.fromkeys(axes, 2))
+    layout = Layout({"dp": 3} if axes is None or "dp" in axes else dict.fromkeys(axes - {"ep"}, 2))
     with RoundTrip.of(source.expected, source.checkpoint, model.config) as trip:
         trip.convert(Output(target, layout, sidecar=first.sidecar))
 
