@@ -77,7 +77,7 @@ def written():
 def test_a_model_and_its_optimizer_arrive(written, start, second, family):
     (model, first, source), target = written(family, start), Subject(second)
     axes = target.can.axes
-    layout = Layout({"dp": 3} if axes is None or "dp" in axes else dict.fromkeys(axes, 2))
+    layout = Layout({"dp": 3} if axes is None or "dp" in axes else dict.fromkeys(axes - {"ep"}, 2))
     with RoundTrip.of(source.expected, source.checkpoint, model.config) as trip:
         trip.convert(Output(target, layout, sidecar=first.sidecar))
 
