@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from enum import IntEnum
+from enum import IntEnum, nonmember
 from typing import Any, ClassVar, Literal
 
 from attrs import field, frozen
@@ -19,21 +19,23 @@ API_VERSION = 2
 
 
 class Confidence(IntEnum):
-    RUN_FOLDER = 5
-    """The folder holds saves of this format, and may be a checkpoint of another itself."""
     CONTAINER = 10
     """The files are of a container that this format uses, as others may."""
     FORMAT = 20
     """Names or headers are this format's own."""
     DIALECT = 30
     """The files are of a variant of another format, and that variant is this format."""
-    STEP_FOLDER = 40
+
+    # These are plain numbers, since programs of the first release may unpack the three members.
+    RUN_FOLDER = nonmember(5)
+    """The folder holds saves of this format, and may be a checkpoint of another itself."""
+    STEP_FOLDER = nonmember(40)
     """The folder is a trainer's, whose parts are in other formats."""
 
 
 @frozen
 class Match:
-    confidence: Confidence
+    confidence: int
     reason: str
 
 
