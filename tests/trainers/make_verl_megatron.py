@@ -115,6 +115,9 @@ def resume(folders, scratch):
         for contents in ["model"], ["optimizer", "extra"]:
             manager.checkpoint_load_contents = contents
             manager.load_checkpoint(str(folder / "actor"))
+        # With torch's Adam in place of a fused one, Megatron loads one step tensor for them all.
+        for slots in job.optimizer.chained_optimizers[0].optimizer.state.values():
+            slots["step"] = slots["step"].clone()
         later = train(job, scheduler, range(STEP, STEP + 3))
         rl_jobs.require(later, scratch / "later.safetensors", rtol=0, atol=0)
         print(f"verl resumed {folder}")

@@ -85,6 +85,12 @@ def test_the_outputs_name_must_have_the_step(tmp_path):
         ckptreg.convert(VERL / "fsdp", tmp_path / "global_step_9")
 
 
+def test_weights_alone_give_only_the_models_files(tmp_path):
+    weights = ckptreg.transforms.drop("optimizer")
+    ckptreg.convert(VERL / "fsdp", tmp_path / "out", transforms=[weights], verify=True)
+    assert {file.name.partition("_")[0] for file in tmp_path.rglob("*_rank_*")} == {"model"}
+
+
 @pytest.mark.parametrize("kind", ["model", "optim", "extra_state"])
 def test_missing_files_are_refused_by_name(kind, tmp_path):
     run = copied("verl/fsdp", tmp_path)

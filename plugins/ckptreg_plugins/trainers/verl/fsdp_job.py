@@ -24,8 +24,7 @@ def fit(checkpoint: Checkpoint, target: Target, variant: str) -> Checkpoint:
         checkpoint = checkpoint.with_notes(Note("warning", message))
     optimizer = checkpoint.optimizer
     if not optimizer:
-        message = "There is no optimizer, so the job needs checkpoint.load_contents=[model]."
-        return checkpoint.with_notes(Note("info", message))
+        return _weights_alone(checkpoint)
     if optimizer.is_positional and target.same_format and target.options.variant is None:
         return checkpoint
     optimizer.require_names("verl's order of parameters")
@@ -43,6 +42,17 @@ def fit(checkpoint: Checkpoint, target: Target, variant: str) -> Checkpoint:
     # The order of the state dict is what names the optimizer when it is read again.
     ordered = {name: model[name] for name in job.parameters} | dict(model)
     return evolve(checkpoint, model=ordered, envelope=evolve(checkpoint.envelope, details=details))
+
+
+def _weights_alone(checkpoint: Checkpoint) -> Checkpoint:
+    """Leave out the extra state, beside which a reader would miss the optimizer's files."""
+    message = "There is no optimizer, so the job needs checkpoint.load_contents=[model]."
+    notes = [Note("info", message)]
+    if lost := [
+        key for key in kit.with_rank_state(dict(checkpoint.extra), checkpoint, 0) if key != "step"
+    ]:
+        notes.append(Note("dropped", f"Without an optimizer, verl gets no {kit.some(lost)}."))
+    return evolve(checkpoint, extra={}, rank_state=()).with_notes(*notes)
 
 
 def _job(checkpoint: Checkpoint, target: Target, variant: str) -> tuple[Checkpoint, Positions]:
@@ -93,7 +103,6 @@ def _without_foreign_rng(checkpoint: Checkpoint) -> Checkpoint:
 
 def as_saved(checkpoint: Checkpoint) -> Checkpoint:
     """The state as the rank files have it, which is not how they read back."""
-    extra = {SCHEDULER: None, **checkpoint.extra}  # verl asks for it, and takes None
     job, optimizer = checkpoint.envelope.details.get(DETAILS_KEY), checkpoint.optimizer
     if optimizer and job and job.with_base:
         if job.variant == ORIG_PARAMS:
@@ -104,7 +113,8 @@ def as_saved(checkpoint: Checkpoint) -> Checkpoint:
         optimizer = evolve(optimizer, param_groups=groups)
         if job.variant == UNITS:  # each factor is a unit of its own
             optimizer = positions.map_slots(optimizer, lambda slot: Flat.of(slot.flatten()))
-    return evolve(checkpoint, extra=extra, optimizer=optimizer)
+    asked = {SCHEDULER: None} if optimizer else {}  # verl needs the entry, and takes None
+    return evolve(checkpoint, extra={**asked, **checkpoint.extra}, optimizer=optimizer)
 
 
 def write_options(checkpoint: Checkpoint, target: Target, variant: str) -> dict[str, Any]:

@@ -18,6 +18,9 @@ _STRATEGIES = {FSDP2: "fsdp2", UNITS: "fsdp", ORIG_PARAMS: "fsdp with use_orig_p
 @frozen(kw_only=True)
 class WriteOptions(kit.TrainerWriteOptions):
     device_type: str | None = kit.option(None, "The job's, such as cuda. By default the source's.")
+    mesh_dim_names: tuple[str, ...] | None = kit.option(
+        None, "The job's, if they are not fsdp, or ddp,fsdp."
+    )
     form: Literal["native", "portable"] | None = kit.option(
         None, "torch 2.13's own pickle of a DTensor, or one for 2.6 and later."
     )
