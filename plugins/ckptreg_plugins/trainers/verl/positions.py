@@ -89,7 +89,7 @@ def _named(
     if is_adapter(model) and len(shapes) == len(parameters) < len(keys):
         keys = [key for key in keys if key in shapes]
     is_flat = all(len(shape) == 1 for shape in shapes.values())
-    padding = max(1, checkpoint.layout.size("dp"))
+    padding = checkpoint.layout.size("dp") if checkpoint.layout else 1
 
     def fits(sizes: Sequence[int], spare: int) -> bool:
         return len(sizes) == len(keys) and all(
