@@ -35,6 +35,8 @@ class Confidence(IntEnum):
 class Match:
     confidence: Confidence
     reason: str
+    stands_alone: bool = False
+    """Whether the formats that the reader supersedes claim this folder, but cannot read it."""
 
 
 class Reader(ABC):
@@ -126,6 +128,10 @@ class Writer(ABC):
     abilities: ClassVar[Abilities] = Abilities()
     suffixes: ClassVar[tuple[str, ...]] = ()
     """File name endings that mean this format."""
+
+    def for_source(self, checkpoint: Checkpoint, options: Any) -> "Writer":
+        """The writer for one conversion. Override it if the options change the `abilities`."""
+        return self
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
         """The checkpoint as the output will read back, with a note for whatever that loses.

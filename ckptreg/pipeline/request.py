@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
-from attrs import fields_dict, frozen
+from attrs import evolve, fields_dict, frozen
 
 from ckptreg.checkpoint import Checkpoint, Transform
 from ckptreg.contract import Reader, Writer
@@ -91,7 +91,7 @@ def open_request(
         source=source,
         template=template,
         dst=dst,
-        offer=offer,
+        offer=evolve(offer, item=offer.item.for_source(source, writer_options)),
         writer_options=writer_options,
         model_options=model_options,
         layout=None if layout is None else Layout.parse(layout),

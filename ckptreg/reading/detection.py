@@ -38,7 +38,8 @@ def detect(
     if suffices and len(best) == 1 and (whole := best[0][0]).item.supersedes:
         rest = best_claims([(o, m.confidence, m) for o, m in matches if o is not whole])
         part = rest[0][0].item if len(rest) == 1 else None
-        if part and part.name in whole.item.supersedes and suffices(part):
+        is_older = part and part.name in whole.item.supersedes and not best[0][1].stands_alone
+        if part and is_older and suffices(part):
             name, best = whole.item.name, rest
             message = (
                 f"This step of {name} is read as {part.name}. With --to {name}, or another format "

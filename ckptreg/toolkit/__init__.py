@@ -79,7 +79,7 @@ from ckptreg.tensor import (
 )
 from ckptreg.toolkit import trees
 from ckptreg.toolkit.choosing import find_save, only_one
-from ckptreg.toolkit.families import architecture_rules, config_file
+from ckptreg.toolkit.families import architecture_rules, config_file, in_convention
 from ckptreg.toolkit.flat import (
     FlatUnit,
     Schema,
@@ -207,6 +207,7 @@ __all__ = [
     "find_save",
     "flatten_optimizer",
     "hookimpl",
+    "in_convention",
     "is_safetensors",
     "is_torch_save",
     "join_slices",

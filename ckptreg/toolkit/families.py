@@ -6,7 +6,7 @@ from typing import Any
 from ckptreg.checkpoint import Checkpoint
 from ckptreg.contract import Target
 from ckptreg.layout import Rule
-from ckptreg.models.conventions import generate_config
+from ckptreg.models.conventions import generate_config, with_convention
 from ckptreg.models.model import Model
 from ckptreg.notes import Note
 from ckptreg.pipeline.identify import family_rules
@@ -23,6 +23,11 @@ def config_file(
 ) -> tuple[Mapping[str, Any], list[Note]] | None:
     """The content and notes for a file such as `config.json`, if the model's family can make it."""
     return generate_config(_model(checkpoint, target), name)
+
+
+def in_convention(checkpoint: Checkpoint, convention: str) -> Checkpoint:
+    """The checkpoint under another convention's names, as the model's family maps them."""
+    return with_convention(model_of(checkpoint), convention).checkpoint
 
 
 def _model(checkpoint: Checkpoint, target: Target | None) -> Model:

@@ -125,6 +125,8 @@ _BY_NAME = {
     "run/global_step900": partial(_run, fmt="deepspeed"),
     "deepspeed_run": _corpus("deepspeed-zero2-bf16-w3"),
     "global_step_90/actor": _corpus("ranks-dtensor-fsdp2"),
+    "ppo_run": partial(shutil.copytree, ROOT / "tests/trainers/folders/verl/fsdp2"),
+    "slime_run": partial(shutil.copytree, ROOT / "tests/trainers/folders/slime/run"),
     "ranks8": _corpus("ranks-shardedtensor"),
     "rules.toml": _rules,
     "fsdp.json": _json(lambda: {"hsdp_sharding_size": 8}),

@@ -9,6 +9,7 @@ from attrs import evolve
 from ckptreg.checkpoint import Checkpoint, Optimizer
 from ckptreg.checkpoint.progress import SCHEDULER, STEP, find_progress, with_value
 from ckptreg.checkpoint.unread import is_waived
+from ckptreg.contract import Writer
 from ckptreg.errors import OptionError, every, some
 from ckptreg.notes import Note
 from ckptreg.registry import registry
@@ -70,7 +71,9 @@ def with_progress_settled(
         )
         notes.append(Note("info", message))
     places = [part for part in table if part.scheduler_path is not None]
-    if progress.scheduler is not None and not places:
+    # A part's format with names of its own also has its own scheduler, and reports on that.
+    is_left = isinstance(trainer, Writer) and trainer.abilities.fixed_names
+    if progress.scheduler is not None and not (places or is_left):
         message = (
             f"{trainer.name} saves no scheduler. The job computes its learning rate from the step "
             "and its own settings."

@@ -67,6 +67,10 @@ class TrainerReader(Trainer, Reader):
                     return variant, table
         return None
 
+    def read_part(self, part: Part, places: Sequence[Location], options: Any) -> Checkpoint:
+        """Read a part that has a format. Override it for files that only this trainer writes."""
+        return _read_part(part, places, options)
+
     def finish(self, checkpoint: Checkpoint, folder: Location, options: Any) -> Checkpoint:
         """Add what the files leave out, such as the names of the optimizer's parameters."""
         return checkpoint
@@ -101,7 +105,7 @@ class TrainerReader(Trainer, Reader):
         _require_parts(self.name, folder, table, present)
         # The model is last, or its reader would take the other parts for side files.
         order = sorted(present, key=lambda part: part.kind == "model")
-        read = {part: _read_part(part, present[part], options) for part in order if part.format}
+        read = {part: self.read_part(part, present[part], options) for part in order if part.format}
         checkpoint = _with_leftovers(
             _joined(read, present, folder), folder / self._leftovers_file(model)
         )

@@ -4,6 +4,7 @@ import json
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import Any, ClassVar
 
 from attrs import evolve, fields_dict, frozen
@@ -12,7 +13,7 @@ from ckptreg.checkpoint import Checkpoint, Envelope, trees
 from ckptreg.checkpoint.progress import SCHEDULER, STEP, find_progress
 from ckptreg.containers.torch_save import plan_torch_save
 from ckptreg.contract import Abilities, Target, Writer
-from ckptreg.errors import OptionError, nearest, some
+from ckptreg.errors import CkptregError, OptionError, nearest, some
 from ckptreg.layout import Layout
 from ckptreg.notes import Note
 from ckptreg.options import make_options, option
@@ -22,13 +23,13 @@ from ckptreg.plan import CallbackFile, Plan, PlannedFile, Segment
 from ckptreg.registry import registry
 from ckptreg.storage.location import stays_inside
 from ckptreg.tensor import Source, Tensor
+from ckptreg.toolkit.families import in_convention
 from ckptreg.toolkit.trainers.crossing import with_progress_settled, without_foreign_files
 from ckptreg.toolkit.trainers.reader import load_small
 from ckptreg.toolkit.trainers.table import (
     EMA,
     LEFTOVERS_VERSION,
     Part,
-    StepDetails,
     Trainer,
     of_kind,
 )
@@ -58,9 +59,39 @@ class TrainerWriter(Trainer, Writer):
         """The form to write for a source from another format."""
         return self.variants[0]
 
+    def variant_for(self, checkpoint: Checkpoint, target: Target) -> str:
+        """The form of the output."""
+        stated = self._stated_variant(checkpoint, target.options)
+        return stated or self.default_variant(checkpoint, target)
+
+    def step_name(self, checkpoint: Checkpoint, target: Target) -> str | None:
+        """The name of the step's folder, if the destination is to be the run's around it."""
+        return None
+
+    def for_source(self, checkpoint: Checkpoint, options: Any) -> Writer:
+        if not (holder := self._fixed_writers().get(self._stated_variant(checkpoint, options))):
+            return self
+        writer, adds = copy(self), (*self.abilities.adds, *holder.abilities.adds)
+        vars(writer)["abilities"] = evolve(holder.abilities, adds=adds)
+        return writer
+
+    def _fixed_writers(self) -> dict[str | None, Writer]:
+        """The variants whose model is in a format with names of its own, each with that writer."""
+        mains = {v: of_kind(self.table("", v), "model") for v in self.variants}
+        writers = {v: registry().writer(str(p.format)).item for v, p in mains.items() if p}
+        return {
+            v: w for v, w in writers.items() if w.abilities.fixed_names and w.abilities.optimizer
+        }
+
+    def _stated_variant(self, checkpoint: Checkpoint, options: Any) -> str | None:
+        """The user's variant, or the source's, or the one that has the source's own names."""
+        details = checkpoint.envelope.details
+        if options.variant or self.name in details:
+            return str(options.variant or details[self.name].variant)
+        return next((v for v, w in self._fixed_writers().items() if w.name in details), None)
+
     def parts_for(self, checkpoint: Checkpoint, target: Target) -> list[Part]:
         """The table of the output."""
-        own: StepDetails | None = checkpoint.envelope.details.get(self.name)
         model, variant = target.options.model, target.options.variant
         if variant is not None and variant not in self.variants:
             raise OptionError(
@@ -68,7 +99,7 @@ class TrainerWriter(Trainer, Writer):
             )
         if model is not None and not stays_inside(model):
             raise OptionError(f"A model's name must be a folder's, which {model!r} cannot be.")
-        variant = variant or (own.variant if own else self.default_variant(checkpoint, target))
+        variant = self.variant_for(checkpoint, target)
         step = str(find_progress(checkpoint).step or 0)
         table = self.table(self._model(checkpoint, target), variant)
         return [evolve(part, path=part.path.replace("{step}", step)) for part in table]
@@ -104,8 +135,8 @@ class TrainerWriter(Trainer, Writer):
         for part in table:
             if part.is_carried:
                 files += _small_files(part, checkpoint, target.layout)
-            elif part.format and part.kind != "copy" and _has_state_for(part, checkpoint):
-                plans.append(self._plan_part(part, table, checkpoint, target))
+            elif part.format and _has_state_for(part, checkpoint):
+                plans.append(self.plan_part(part, table, checkpoint, target))
         spare = self._leftovers_file(self._model(checkpoint, target))
         leftovers, notes = _leftovers(self.name, spare, table, checkpoint)
         files = [*leftovers, *(file for plan in plans for file in plan.files), *files]
@@ -115,15 +146,18 @@ class TrainerWriter(Trainer, Writer):
         markers = "|".join(Part(marker, "settings").pattern for marker in self.markers)
         files.sort(key=lambda file: bool(re.fullmatch(markers, file.name)))
         replaces = [re.escape(spare), *filter(None, (plan.replaces for plan in plans))]
-        return Plan(
+        plan = Plan(
             files,
             replaces="|".join([*replaces, *self._older_files(checkpoint, target)]),
-            shares_folder=target.options.model is not None,  # with the run's other models
+            # With the step's other models, or the run's other steps.
+            shares_folder=target.options.model is not None or any(p.shares_folder for p in plans),
             notes=[*(note for plan in plans for note in plan.notes), *notes],
             comparisons=[each for plan in plans for each in plan.comparisons],
             read_options={"check_steps": False},
             placed=tuple(assets),
         )
+        step = self.step_name(checkpoint, target)
+        return _in_run(plan, step, self.tracker) if step else plan
 
     def _model(self, checkpoint: Checkpoint, target: Target) -> str:
         own = checkpoint.envelope.details.get(self.name)
@@ -143,9 +177,17 @@ class TrainerWriter(Trainer, Writer):
             elif part.kind != "assets" and part.path:
                 yield part.pattern + ("" if part.is_carried else r"(/[^/]*\.(distcp|metadata))?")
 
-    def _plan_part(
+    def plan_part(
         self, part: Part, table: Sequence[Part], checkpoint: Checkpoint, target: Target
     ) -> Plan:
+        """Plan the files of a part that has a format."""
+        if part.kind == "copy":
+            (convention, *_) = registry().writer(str(part.format)).item.abilities.conventions
+            try:
+                checkpoint = in_convention(evolve(checkpoint, optimizer=None), convention)
+            except CkptregError as error:
+                message = f"{part.label} gets no copy of the weights, which a job may need. {error}"
+                return Plan([], notes=[Note("warning", message)])
         writer, own, own_target = self._delegate(part, table, checkpoint, target)
         if part.kind != "model":
             own = writer.fit(own, own_target)
@@ -184,6 +226,20 @@ class TrainerWriter(Trainer, Writer):
         return writer, _state_of(part, table, checkpoint, is_own), own_target
 
 
+def _in_run(plan: Plan, step: str, tracker: str | None) -> Plan:
+    """Move a step's files into its folder, and have the run's tracker name it."""
+    files = [_renamed(file, f"{step}/{file.name}") for file in plan.files]
+    if tracker:
+        files.append(PlannedFile(tracker, [str(int(re.findall(r"\d+", step)[-1])).encode()]))
+    return evolve(
+        plan,
+        files=files,
+        replaces=f"{re.escape(step)}/({plan.replaces})",
+        shares_folder=True,
+        placed=(*plan.placed, *(file.name for file in plan.files)),
+    )
+
+
 def _has_state_for(part: Part, checkpoint: Checkpoint) -> bool:
     if part.kind == "ema":
         return _ema(checkpoint) is not None
@@ -204,8 +260,10 @@ def _state_of(part: Part, table: Sequence[Part], whole: Checkpoint, is_own: bool
     has_optimizer = part.kind == ("optimizer" if of_kind(table, "optimizer") else "model")
     state = evolve(
         whole,
-        model={"model": whole.model, "ema": _ema(whole) or {}}.get(part.kind, {}),
-        aliases=whole.aliases if part.kind == "model" else {},
+        model={"model": whole.model, "copy": whole.model, "ema": _ema(whole) or {}}.get(
+            part.kind, {}
+        ),
+        aliases=whole.aliases if part.kind in ("model", "copy") else {},
         module_state=whole.module_state if _holds_module_state(part) else {},
         optimizer=whole.optimizer if has_optimizer else None,
         extra=_unplaced(table, whole) if part.has_extra else {},

@@ -34,6 +34,9 @@ class MegatronReader(kit.Reader):
     def read(self, location: Location, options: ReadOptions) -> Checkpoint:
         from ckptreg_plugins.trainers.megatron import legacy, torch_dist
 
+        if options.dist_ckpt:
+            with kit.parsing(location, "Megatron data"):
+                return torch_dist.read(location, options)
         readers = {"torch_dist": torch_dist.read, "legacy": legacy.read}
         save = folder.find(location, options.iteration)
         if (backend := folder.backend(save)) not in readers:

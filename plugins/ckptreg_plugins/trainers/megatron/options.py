@@ -31,6 +31,10 @@ class ReadOptions:
     rules: Sequence[kit.Rule] = kit.option(
         (), "How tensor parallelism cuts modules that are not the stock ones.", kit.load_rules
     )
+    dist_ckpt: bool = kit.option(False, "Read the dist_ckpt folders of a verl role as one save.")
+    weights: Mapping[str, Any] | None = kit.option(
+        None, "In Python: the model's tensors, for a save that has only their optimizer.", dict
+    )
 
 
 @frozen(kw_only=True)
@@ -50,6 +54,9 @@ class WriteOptions:
     )
     stack_layers: bool | None = kit.option(
         None, "One key for all layers. By default as in the source, or if the layers are alike."
+    )
+    dist_ckpt: Literal["whole", "split"] | None = kit.option(
+        None, "Write the dist_ckpt folders of a verl role, and no iteration's folder."
     )
 
     def __attrs_post_init__(self) -> None:

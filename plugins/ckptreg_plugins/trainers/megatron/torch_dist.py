@@ -10,7 +10,7 @@ from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Layout, Location, Tensor
-from ckptreg_plugins.trainers.megatron import buckets, common, folder, groups, names
+from ckptreg_plugins.trainers.megatron import buckets, common, dist_ckpt, folder, groups, names
 from ckptreg_plugins.trainers.megatron.matching import State, UnnamedError
 from ckptreg_plugins.trainers.megatron.names import Place
 from ckptreg_plugins.trainers.megatron.options import ReadOptions
@@ -23,13 +23,22 @@ _BUCKET_SIZES = ("per_bucket_numel", "per_bucket_numel_unpadded")
 _COMMON_ENTRY = "common_state/shard_0_1"
 
 
+def _load(save: Location, options: ReadOptions) -> tuple[dict[str, Any], Any, list[kit.Note]]:
+    """The entries, the common dict and the notes of one save, which may lie in several folders."""
+    entries, shared, notes = dict(options.weights or {}), dict[Any, Any](), list[kit.Note]()
+    for each in dist_ckpt.find(save) if options.dist_ckpt else [save]:
+        contents = kit.load_dcp(each)
+        entries |= contents.entries
+        notes += contents.notes
+        if _COMMON_ENTRY in entries:
+            shared |= entries.pop(_COMMON_ENTRY)[0]
+        else:
+            shared |= kit.load_torch_save((each / folder.COMMON).open())
+    return entries, dist_ckpt.with_own_keys(shared) if options.dist_ckpt else shared, notes
+
+
 def read(save: Location, options: ReadOptions) -> Checkpoint:
-    contents = kit.load_dcp(save)
-    entries = dict(contents.entries)
-    if _COMMON_ENTRY in entries:
-        shared = entries.pop(_COMMON_ENTRY)[0]
-    else:
-        shared = kit.load_torch_save((save / folder.COMMON).open())
+    entries, shared, loading_notes = _load(save, options)
     common.check_version(shared, save)
     if (shared.get("content_metadata") or {}).get("singleton_local_shards"):
         raise kit.UnsupportedError(
@@ -76,7 +85,7 @@ def read(save: Location, options: ReadOptions) -> Checkpoint:
         module_state={**module_state, **record.get("module_state", {})},
         layout=layout,
         envelope=common.SourceDetails(distributed, places).envelope(args),
-        notes=(*contents.notes, *unread, *common.unused_schema(options, in_buckets)),
+        notes=(*loading_notes, *unread, *common.unused_schema(options, in_buckets)),
     )
     if not options.optimizer or not (state_entries or shared.get("optimizer")):
         return checkpoint

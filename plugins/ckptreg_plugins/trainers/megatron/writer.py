@@ -9,7 +9,14 @@ from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Note, Plan, PlannedFile, Target
-from ckptreg_plugins.trainers.megatron import common, folder, names, optimizer_writer, stacking
+from ckptreg_plugins.trainers.megatron import (
+    common,
+    dist_ckpt,
+    folder,
+    names,
+    optimizer_writer,
+    stacking,
+)
 from ckptreg_plugins.trainers.megatron.common import SourceDetails
 from ckptreg_plugins.trainers.megatron.names import EMBEDDING, HEAD, SHARD
 from ckptreg_plugins.trainers.megatron.options import SCHEDULER, WriteOptions
@@ -61,16 +68,24 @@ def plan(checkpoint: Checkpoint, target: Target) -> Plan:
     if record := {key: value for key, value in record.items() if value}:
         shared[common.RECORD] = {"version": common.RECORD_VERSION, **record}
 
+    if options.dist_ckpt:
+        saves = dist_ckpt.divided(entries, shared, options.dist_ckpt).items()
+        files = [file for name, save in saves for file in _files(f"{name}/", *save, size)]
+        return Plan(files, replaces=dist_ckpt.FILES, notes=notes)
     release = _is_release(checkpoint, options)
     iteration = folder.RELEASE if release else str(checkpoint.extra["iteration"])
     prefix = f"{folder.name_of(iteration)}/"
-    files = [
+    files = _files(prefix, entries, shared, size)
+    files.append(PlannedFile(folder.TRACKER, [iteration.encode()]))
+    return Plan(files, replaces=f"{prefix}({folder.OWN_FILES})", shares_folder=True, notes=notes)
+
+
+def _files(prefix: str, entries: dict[str, Any], shared: Any, size: int) -> list[PlannedFile]:
+    return [
         PlannedFile(prefix + folder.COMMON, kit.plan_torch_save(shared)),
         *kit.plan_dcp(kit.DcpContents(entries, world_size=size), prefix),
         PlannedFile(prefix + folder.MARKER, [json.dumps(_BACKENDS).encode()]),
-        PlannedFile(folder.TRACKER, [iteration.encode()]),
     ]
-    return Plan(files, replaces=f"{prefix}({folder.OWN_FILES})", shares_folder=True, notes=notes)
 
 
 def _unused(checkpoint: Checkpoint, options: WriteOptions) -> list[Note]:
