@@ -82,7 +82,7 @@ from ckptreg.tensor import (
 from ckptreg.tensor.remainders import join_master, split_master
 from ckptreg.toolkit import stages, trees
 from ckptreg.toolkit.choosing import find_save, only_one
-from ckptreg.toolkit.families import architecture_rules, config_file, with_convention
+from ckptreg.toolkit.families import architecture_rules, config_file, in_convention
 from ckptreg.toolkit.flat import (
     FlatUnit,
     Schema,
@@ -212,6 +212,7 @@ __all__ = [
     "find_save",
     "flatten_optimizer",
     "hookimpl",
+    "in_convention",
     "is_safetensors",
     "is_torch_save",
     "join_master",
@@ -268,7 +269,6 @@ __all__ = [
     "trees",
     "unread_entries",
     "unused_options",
-    "with_convention",
     "with_masters",
     "with_param_names",
     "with_rank_state",

@@ -6,7 +6,7 @@ from typing import Any
 from ckptreg.checkpoint import Checkpoint
 from ckptreg.contract import Target
 from ckptreg.layout import Rule
-from ckptreg.models.conventions import generate_config, with_convention as _with_convention
+from ckptreg.models.conventions import generate_config, with_convention
 from ckptreg.models.model import Model
 from ckptreg.notes import Note
 from ckptreg.pipeline.identify import family_rules
@@ -25,9 +25,9 @@ def config_file(
     return generate_config(_model(checkpoint, target), name)
 
 
-def with_convention(checkpoint: Checkpoint, convention: str) -> Checkpoint:
-    """The model and its optimizer under the names and the row order of another convention."""
-    return _with_convention(model_of(checkpoint), convention).checkpoint
+def in_convention(checkpoint: Checkpoint, convention: str) -> Checkpoint:
+    """The checkpoint under another convention's names, as the model's family maps them."""
+    return with_convention(model_of(checkpoint), convention).checkpoint
 
 
 def _model(checkpoint: Checkpoint, target: Target | None) -> Model:

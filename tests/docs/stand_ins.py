@@ -154,6 +154,8 @@ _BY_NAME = {
     "pipeline_run": _deepspeed_save("pipeline"),
     "moe_run": _deepspeed_save("moe"),
     "global_step_90/actor": _corpus("ranks-dtensor-fsdp2"),
+    "ppo_run": partial(shutil.copytree, ROOT / "tests/trainers/folders/verl/fsdp2"),
+    "slime_run": partial(shutil.copytree, ROOT / "tests/trainers/folders/slime/run"),
     "ranks8": _corpus("ranks-shardedtensor"),
     "rules.toml": _rules,
     "fsdp.json": _json(lambda: {"hsdp_sharding_size": 8}),

@@ -210,7 +210,7 @@ def check_names(work):
         loader = FullModelHFCheckpointer(
             str(work / kind), ["model.safetensors"], model_type, str(work / "out")
         )
-        ours = ckptreg.toolkit.with_convention(ckptreg.read(work / kind), "torchtune")
+        ours = ckptreg.toolkit.in_convention(ckptreg.read(work / kind), "torchtune")
         found = {name: each.read() for name, each in ours.model.items() if name not in ours.aliases}
         assert list(found) == [name for name, _ in model.named_parameters()], kind
         torch.testing.assert_close(found, loader.load_checkpoint()["model"], atol=0, rtol=0)

@@ -45,6 +45,10 @@ class ReadOptions:
     rules: Sequence[kit.Rule] = kit.option(
         (), "How tensor parallelism cuts modules that are not the stock ones.", kit.load_rules
     )
+    dist_ckpt: bool = kit.option(False, "Read the dist_ckpt folders of a verl role as one save.")
+    weights: Mapping[str, Any] | None = kit.option(
+        None, "In Python: the model's tensors, for a save that has only their optimizer.", dict
+    )
 
 
 @frozen(kw_only=True)
@@ -90,6 +94,9 @@ class WriteOptions:
     )
     args: bool | None = kit.option(
         None, "Add args if the source has none, as Megatron before 0.16 needs."
+    )
+    dist_ckpt: Literal["whole", "split"] | None = kit.option(
+        None, "Write the dist_ckpt folders of a verl role, and no iteration's folder."
     )
 
     def __attrs_post_init__(self) -> None:

@@ -6,10 +6,13 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from attrs import evolve
+
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Layout, Location, Tensor
 from ckptreg_plugins.trainers.megatron import (
     common,
+    dist_ckpt,
     folder,
     groups,
     names,
@@ -23,13 +26,28 @@ _OBJECT = re.compile(rf"(.*)/({names.SHARD})")
 _COMMON_ENTRY = "common_state/shard_0_1"
 
 
+def _load(save: Location, options: ReadOptions) -> tuple[kit.DcpContents, dict[Any, Any]]:
+    """The contents and the common dict of one save, which may lie in several folders."""
+    entries, shared, notes = dict(options.weights or {}), dict[Any, Any](), list[kit.Note]()
+    attributes: dict[str, Any] = {}
+    for each in dist_ckpt.find(save) if options.dist_ckpt else [save]:
+        contents = kit.load_dcp(each)
+        entries, attributes = (
+            entries | dict(contents.entries),
+            {**attributes, **contents.attributes},
+        )
+        notes += contents.notes
+        if _COMMON_ENTRY in entries:
+            shared |= entries.pop(_COMMON_ENTRY)[0]
+        else:
+            shared |= kit.load_torch_save((each / folder.COMMON).open())
+    whole = evolve(contents, entries=entries, attributes=attributes, notes=notes)
+    return whole, dist_ckpt.with_own_keys(shared) if options.dist_ckpt else shared
+
+
 def read(save: Location, options: ReadOptions) -> Checkpoint:
-    contents = kit.load_dcp(save)
+    contents, shared = _load(save, options)
     entries = dict(contents.entries)
-    if _COMMON_ENTRY in entries:
-        shared = entries.pop(_COMMON_ENTRY)[0]
-    else:
-        shared = kit.load_torch_save((save / folder.COMMON).open())
     common.check_version(shared, save)
     if (shared.get("content_metadata") or {}).get("singleton_local_shards"):
         raise kit.UnsupportedError(

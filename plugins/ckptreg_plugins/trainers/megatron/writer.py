@@ -12,6 +12,7 @@ from ckptreg.toolkit import Checkpoint, Note, Plan, PlannedFile, Target
 from ckptreg_plugins.trainers.megatron import (
     chain,
     common,
+    dist_ckpt,
     folder,
     job_args,
     names,
@@ -85,16 +86,28 @@ def plan(checkpoint: Checkpoint, target: Target) -> Plan:
     elif record:
         shared[common.RECORD] = {"version": 1, **record}
 
+    if options.dist_ckpt:
+        saves = dist_ckpt.divided(entries, shared, options.dist_ckpt).items()
+        files = [
+            file for name, save in saves for file in _files(f"{name}/", *save, size, attributes)
+        ]
+        return Plan(files, replaces=dist_ckpt.FILES, notes=notes)
     release = _is_release(checkpoint, options)
     iteration = folder.RELEASE if release else str(checkpoint.extra["iteration"])
     prefix = f"{folder.name_of(iteration)}/"
-    files = [
+    files = _files(prefix, entries, shared, size, attributes)
+    files.append(PlannedFile(folder.TRACKER, [iteration.encode()]))
+    return Plan(files, replaces=f"{prefix}({folder.OWN_FILES})", shares_folder=True, notes=notes)
+
+
+def _files(
+    prefix: str, entries: dict[str, Any], shared: Any, size: int, attributes: dict[str, Any]
+) -> list[PlannedFile]:
+    return [
         PlannedFile(prefix + folder.COMMON, kit.plan_torch_save(shared)),
         *kit.plan_dcp(kit.DcpContents(entries, attributes=attributes, world_size=size), prefix),
         PlannedFile(prefix + folder.MARKER, [json.dumps(_BACKENDS).encode()]),
-        PlannedFile(folder.TRACKER, [iteration.encode()]),
     ]
-    return Plan(files, replaces=f"{prefix}({folder.OWN_FILES})", shares_folder=True, notes=notes)
 
 
 def _stacks_layers(job: Job) -> bool | None:

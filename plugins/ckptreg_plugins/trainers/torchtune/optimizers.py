@@ -55,7 +55,7 @@ def to_saved(optimizer: Optimizer, like: Mapping[Any, Any] | None) -> dict[Any, 
 
 
 def in_torchtune_names(checkpoint: Checkpoint) -> Checkpoint:
-    return kit.with_convention(checkpoint, convention.variant_for(checkpoint))
+    return kit.in_convention(checkpoint, convention.variant_for(checkpoint))
 
 
 def parameters(checkpoint: Checkpoint) -> list[str]:
@@ -67,7 +67,7 @@ def for_weights(optimizer: Optimizer, weights: Checkpoint) -> Optimizer:
     own = in_torchtune_names(evolve(weights, optimizer=None))
     if optimizer.is_positional:
         optimizer = optimizer.named(parameters(own), own.model)
-    return kit.with_convention(evolve(own, optimizer=optimizer), "hf").optimizer or optimizer
+    return kit.in_convention(evolve(own, optimizer=optimizer), "hf").optimizer or optimizer
 
 
 def for_recipe(checkpoint: Checkpoint) -> Optimizer:
