@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def in_this_process(monkeypatch):
     """Each child would import the libraries again."""
-    monkeypatch.setattr(kit, "ask_library", lambda library, module, asked: child.answer(asked))
+    monkeypatch.setattr(kit, "ask_library", lambda library, module, asked: child.describe(asked))
 
 
 @pytest.fixture
@@ -86,7 +86,8 @@ def test_progress_crosses_to_another_trainer(tmp_path):
 def test_names_that_the_class_lacks_are_refused(cli, tmp_path):
     command = "convert", STEP / "unet", tmp_path / "out", "--to", "diffusers"
     assert "lacks conv_in.weight" in cli(*command, "--rename", "conv_in=first").err
-    assert cli(*command, "--strict").code == 0
+    assert cli(*command, "--strict", "-w", 'config={"sample_size": 8}').code == 0
+    assert json.loads((tmp_path / "out/config.json").read_text())["sample_size"] == 8
 
 
 def test_a_pipelines_components_and_their_variants(cli, pipeline, tmp_path):
@@ -129,13 +130,13 @@ def test_without_the_extra_the_names_are_asked_for(monkeypatch):
     checkpoint = ckptreg.read(STEP, model="unet")
     assert checkpoint.optimizer is None
     assert any("needs the diffusers extra" in note.message for note in checkpoint.notes)
-    order = child.answer({"unet": json.loads((STEP / "unet/config.json").read_text())})
+    order = child.describe({"unet": json.loads((STEP / "unet/config.json").read_text())})
     names = [f"unet.{name}" for name in order["unet"]["parameters"]]
     config = json.loads((STEP / "text_encoder/config.json").read_text())
     saved = load_file(STEP / "text_encoder/model.safetensors")
     names += [
         f"text_encoder.{next(key for key in saved if key.endswith(name))}"
-        for name in child.answer({"": config})[""]["parameters"]
+        for name in child.describe({"": config})[""]["parameters"]
     ]
     checkpoint = ckptreg.read(STEP, model="unet", param_names=names)
     assert_same_tree(moments(checkpoint), saved_moments("unet"))

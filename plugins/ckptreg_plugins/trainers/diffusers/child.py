@@ -1,13 +1,22 @@
 """Building models on the meta device. Only the process that `classes` starts imports this."""
 
+import sys
 from importlib import import_module
 from typing import Any
 
 # These would have the libraries look for kernels or quantizers, and change no parameter's place.
 _IGNORED = ("quantization_config", "auto_map", "attn_implementation", "_attn_implementation")
+# diffusers imports these if they are installed, which takes most of the time.
+_UNNEEDED = ("bitsandbytes", "deepspeed", "gguf", "peft", "torchao")
 
 
 def answer(configs: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    absent: dict[str, Any] = dict.fromkeys(_UNNEEDED)
+    sys.modules.update(absent)
+    return describe(configs)
+
+
+def describe(configs: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return {name: _described(config) for name, config in configs.items()}
 
 

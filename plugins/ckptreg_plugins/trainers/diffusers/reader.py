@@ -77,11 +77,11 @@ class DiffusersReader(kit.TrainerReader):
         return super().detect(location)
 
     def read(self, location: Location, options: ReadOptions) -> Checkpoint:
-        if location.children(models.WEIGHTS):
-            unused = ["model", "step", "base", "param_names"]
+        # A finished run has its model or its pipeline beside its steps.
+        if location.children(models.WEIGHTS) and options.step is None:
+            unused = ["model", "base", "param_names"]
             notes = kit.unused_options(options, unused, f"{location} is one model")
             return models.read_model(location, options.variant).with_notes(*notes)
-        # A finished run has its pipeline beside its steps.
         if location.children(PIPELINE) and options.step is None:
             return models.read_component(location, options.model, options.variant)
         return super().read(location, options)

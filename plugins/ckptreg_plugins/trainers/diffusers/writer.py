@@ -31,6 +31,12 @@ class DiffusersWriter(kit.Writer):
     Options = WriteOptions
     abilities = kit.Abilities(dtypes=kit.SAFETENSORS_DTYPES, config=True)
 
+    def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
+        """Apply `-w config`, which gives a whole config or changes the saved one."""
+        saved, stated = kit.side_json(checkpoint, CONFIG), checkpoint.config
+        given = {k: v for k, v in stated.items() if k in saved or "_class_name" in stated}
+        return kit.with_side_json(checkpoint, CONFIG, {**saved, **given}) if given else checkpoint
+
     def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
         if not checkpoint.model:
             raise kit.UnsupportedError("The checkpoint has no model tensors to write as diffusers.")

@@ -29,11 +29,9 @@ class PhysicsNemoWriter(kit.TrainerWriter):
 
     name = NAME
     Options = WriteOptions
-    suffixes = (files.SUFFIX,)
     abilities = evolve(
         kit.TrainerWriter.abilities,
         adds=(*kit.TrainerWriter.abilities.adds, f"extra/{EPOCH}", f"extra/{SCHEDULER}*"),
-        options={"model": "Model"},
     )
     parts = (
         Part("*.mdlus", "model", "fsdp-full", variants=("mdlus",)),
