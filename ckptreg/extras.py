@@ -10,6 +10,7 @@ from ckptreg.errors import UnsupportedError
 
 # As in pyproject.toml. The line names these, since `ckptreg[s3]` is on no package index.
 EXTRAS = {
+    "diffusers": ("accelerate>=1.1", "diffusers>=0.35", "transformers>=5"),
     "gguf": ("gguf>=0.19", "protobuf>=3.20", "sentencepiece>=0.2"),
     "orbax": ("tensorstore>=0.1.87",),
     "ray": ("ray>=2.40",),

@@ -14,6 +14,7 @@ DIMS = 32
 TENSOR_BYTES = 1 << 44
 REPEATED_BYTES = 1 << 30  # what a view with stride 0 may add to the bytes that are stored
 RANKS = 1 << 20
+ARCHIVE_MEMBERS = 100_000
 LAYERS = 100_000
 EXPERTS = 4096  # for --upcycle
 TOKENS = 1 << 26  # for --vocab-size

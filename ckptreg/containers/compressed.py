@@ -17,9 +17,10 @@ from ckptreg import limits
 from ckptreg.errors import DamagedError
 from ckptreg.tensor import Memory, Source
 
-Codec = Literal["zstd", "deflate"]
+Codec = Literal["zstd", "deflate", "gzip"]
 
 _CHUNK_BYTES = 256 << 10
+_GZIP_WBITS = 16 + zlib.MAX_WBITS
 _IDLE_CURSORS = 16  # each keeps its codec's window, 2 MB at zstd's default level
 
 
@@ -43,7 +44,7 @@ def _chunks(packed: Source, codec: Codec) -> Iterator[bytes]:
         if codec == "zstd":
             yield from zstandard.ZstdDecompressor().read_to_iter(file, _CHUNK_BYTES, _CHUNK_BYTES)
             return
-        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        inflater = zlib.decompressobj(_GZIP_WBITS if codec == "gzip" else -zlib.MAX_WBITS)
         while not inflater.eof:
             data = inflater.unconsumed_tail or file.read(_CHUNK_BYTES)
             if chunk := inflater.decompress(data, _CHUNK_BYTES):

@@ -22,6 +22,7 @@ from ckptreg.reading.rules import RulesLike, load_rules
 from ckptreg.registry import Offer, registry
 from ckptreg.storage.location import Location, PathLike
 from ckptreg.storage.urls import public
+from ckptreg.transforms.renaming import Rename
 from ckptreg.transforms.selection import Drop
 
 LayoutLike = Layout | Mapping[str, int] | str
@@ -75,7 +76,8 @@ def open_request(
 
     asked = [named] if named else registry().writers_of(public(dst))
     suffices = partial(_suffices, [offer.item for offer in asked], like is not None, transforms)
-    source = open_checkpoint(src, src_fmt, src_options, rules, suffices)
+    keeps = partial(_keeps_names, [offer.item for offer in asked], dst_options or {}, transforms)
+    source = open_checkpoint(src, src_fmt, src_options, rules, suffices, keeps)
     refuse_minor_part(source)
     template = None if like is None else open_checkpoint(like, rules=rules)
     offer = named or _default_writer(source, template, public(dst))
@@ -107,6 +109,21 @@ def _suffices(
     if not writers:
         return not has_template
     return any(each.name == reader.name or not each.abilities.optimizer for each in writers)
+
+
+def _keeps_names(
+    writers: Sequence[Writer],
+    options: Mapping[str, Any],
+    transforms: Sequence[Transform],
+    reader: Reader,
+) -> bool:
+    """Whether the conversion can do with the names and the settings that `reader` gives."""
+    if any(isinstance(each, Rename) for each in transforms):
+        return True
+    if "names" in options:
+        return bool(options["names"] == KEEP)
+    others = [each.abilities for each in writers if each.name != reader.name]
+    return not any(each.conventions or each.config for each in others)
 
 
 def _default_writer(source: Checkpoint, template: Checkpoint | None, dst: str) -> Offer[Writer]:

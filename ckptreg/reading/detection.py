@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ckptreg.contract import Match, Reader
+from ckptreg.contract import Confidence, Match, Reader
 from ckptreg.errors import CkptregError, NotFoundError, OptionError, PluginError, some
 from ckptreg.notes import Note
 from ckptreg.plugin_errors import plugin_errors
@@ -39,12 +39,14 @@ def detect(
         rest = best_claims([(o, m.confidence, m) for o, m in matches if o is not whole])
         part = rest[0][0].item if len(rest) == 1 else None
         if part and part.name in whole.item.supersedes and suffices(part):
+            is_step = best[0][1].confidence != Confidence.DIALECT
             name, best = whole.item.name, rest
             message = (
                 f"This step of {name} is read as {part.name}. With --to {name}, or another format "
                 "that holds an optimizer, all of its parts are read."
             )
-            notes.append(Note("info", message, about="optimizer"))
+            if is_step:
+                notes.append(Note("info", message, about="optimizer"))
     if len(best) > 1:
         candidates = "; or ".join(f"{offer}, as {match.reason}" for offer, match in best)
         names = (registry().name_of(offer.item.name, offer.distribution) for offer, _ in best)
@@ -53,13 +55,28 @@ def detect(
     return *best[0], notes
 
 
-def sole_subfolder(folder: Location) -> Location | None:
-    """The checkpoint in a folder that is none itself, if it holds exactly one."""
+def sole_subfolder(folder: Location, besides: Reader | None = None) -> Location | None:
+    """The one checkpoint in a folder that is none itself, or is one only to `besides`."""
     children = folder.children()
     if len(children) > _FOLDERS_SEARCHED or not any(child.is_dir() for child in children):
         return None
-    inside = [] if any(_ask_readers(folder)) else [c for c in children if any(_ask_readers(c))]
+    matches, failures = _ask_readers(folder)
+    is_known = failures or any(offer.item is not besides for offer, _ in matches)
+    inside = [] if is_known else [c for c in children if any(_ask_readers(c))]
     return inside[0] if len(inside) == 1 and inside[0].is_dir() else None
+
+
+def superseded_subfolder(
+    folder: Location, whole: Reader, suffices: Suffices, keeps: Suffices
+) -> Location | None:
+    """The subfolder that stood for `folder` before `whole` existed, if the job `keeps` to it."""
+    if not (whole.supersedes and (inner := sole_subfolder(folder, whole))):
+        return None
+    matches = _ask_readers(inner)[0]
+    older = [offer.item for offer, _ in matches if offer.item.name in whole.supersedes]
+    if any(match.confidence == Confidence.STEP_FOLDER for _, match in matches):
+        older = list(filter(suffices, older))
+    return inner if any(map(keeps, older)) else None
 
 
 def _ask_readers(

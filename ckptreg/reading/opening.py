@@ -16,7 +16,7 @@ from ckptreg.notes import Note
 from ckptreg.options import make_options
 from ckptreg.plugin_errors import plugin_errors
 from ckptreg.reading.accounting import account_for
-from ckptreg.reading.detection import Suffices, detect, sole_subfolder
+from ckptreg.reading.detection import Suffices, detect, sole_subfolder, superseded_subfolder
 from ckptreg.reading.rule_checks import rule_notes
 from ckptreg.reading.sidecar import Sidecar
 from ckptreg.registry import registry
@@ -35,11 +35,13 @@ def open_checkpoint(
     options: Mapping[str, Any] | None = None,
     rules: tuple[Rule, ...] = (),
     suffices: Suffices | None = None,
+    keeps: Suffices | None = None,
 ) -> Checkpoint:
     """Detect the format, run its reader, and account for the files that the reader left.
 
     `rules` go to a reader that has a `rules` option and was not given it. A path may be the
-    checkpoint's parent folder, but a `Location` must be exact.
+    checkpoint's parent folder, but a `Location` must be exact. `keeps` tells whether the job is
+    meant for a superseded reader of the folder's one subfolder.
     """
     if isinstance(path, Checkpoint):
         if fmt or options:
@@ -49,15 +51,21 @@ def open_checkpoint(
     refuse_unfinished(location)
     notes: list[Note] = []
     if fmt is None:
+        inner, is_enough = None, partial(_suffices, suffices, options or {})
         try:
-            offer, match, notes = detect(location, partial(_suffices, suffices, options or {}))
+            offer, match, notes = detect(location, is_enough)
+            if keeps and not isinstance(path, Location):
+                is_meant = partial(_suffices, keeps, options or {})
+                if inner := superseded_subfolder(location, offer.item, is_enough, is_meant):
+                    notes = [Note("info", f"--from {offer.item.name} reads all of {location}.")]
         except OptionError:
             if isinstance(path, Location) or not (inner := sole_subfolder(location)):
                 raise
+        if inner:
             found = open_checkpoint(inner, None, options, rules, suffices)
             note = Note("info", f"Reading {inner.name}, the one checkpoint in {location}.")
             around = attrs.evolve(location.unrecorded(), claimed={location.path: {inner.name}})
-            return attrs.evolve(found, notes=(note, *found.notes, *account_for(around)))
+            return attrs.evolve(found, notes=(note, *notes, *found.notes, *account_for(around)))
         reason = match.reason
     else:
         offer, reason = registry().reader(fmt), "it was named"

@@ -61,6 +61,7 @@ from ckptreg.models.settings import main_dtype, with_side_json
 from ckptreg.models.tables import Row, Weight
 from ckptreg.notes import Note
 from ckptreg.options import option, unused_options
+from ckptreg.pipeline.other_models.asking import ask_library
 from ckptreg.plan import CallbackFile, Checksum, Plan, PlannedFile, Segment, lazy_file
 from ckptreg.reading.rules import load_rules
 from ckptreg.sizes import parse_size
@@ -91,6 +92,7 @@ from ckptreg.toolkit.flat import (
     with_schema,
 )
 from ckptreg.toolkit.masters import master_of, rounds_to, shared_step, with_masters
+from ckptreg.toolkit.nested import read_archive, read_as
 from ckptreg.toolkit.parameters import map_parameters, require_rules
 from ckptreg.toolkit.positions import name_positions, regroup
 from ckptreg.toolkit.rank_grid import RankFiles, RankGrid, find_rank_files, require_own_names
@@ -113,6 +115,7 @@ from ckptreg.toolkit.saved_tree import (
     with_param_names,
 )
 from ckptreg.toolkit.schema_file import load_schema
+from ckptreg.toolkit.shared_optimizer import name_shared_positions
 from ckptreg.toolkit.side_files import with_side_files
 from ckptreg.toolkit.trainers.reader import TrainerReader, TrainerReadOptions
 from ckptreg.toolkit.trainers.table import Part, Trainer
@@ -193,6 +196,7 @@ __all__ = [
     "ZipArchive",
     "architecture_rules",
     "as_dtype",
+    "ask_library",
     "blocks",
     "by_key",
     "cannot_express",
@@ -227,6 +231,7 @@ __all__ = [
     "master_of",
     "match_globs",
     "name_positions",
+    "name_shared_positions",
     "needs_extra",
     "object_from_checkpoint",
     "only_one",
@@ -239,6 +244,8 @@ __all__ = [
     "plan_torch_save",
     "plan_zip",
     "rank_slice",
+    "read_archive",
+    "read_as",
     "regroup",
     "rename_parameters",
     "replicated",

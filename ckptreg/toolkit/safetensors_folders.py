@@ -111,7 +111,10 @@ def _merged(files: _Listing, loaded: list[Mapping[str, Tensor]]) -> dict[str, Te
 
 
 def plan_safetensors_folder(
-    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], max_shard_size: int | None
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    max_shard_size: int | None,
+    stem: str = "model",
 ) -> list[PlannedFile]:
     """Plan one file if the tensors fit, and otherwise shards and an index. No tensor is split."""
     shards: list[dict[str, Tensor]] = [{}]
@@ -123,15 +126,15 @@ def plan_safetensors_folder(
         shards[-1][name] = tensor
         size += tensor.nbytes
     if len(shards) == 1:
-        return [PlannedFile("model.safetensors", plan_safetensors(tensors, metadata))]
+        return [PlannedFile(f"{stem}.safetensors", plan_safetensors(tensors, metadata))]
     files = []
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        name = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
         # Loaders look for `format` in every shard. The other entries go in the first.
         entries = {key: text for key, text in metadata.items() if number == 1 or key == "format"}
         files.append(PlannedFile(name, plan_safetensors(shard, entries)))
         weight_map |= dict.fromkeys(shard, name)
     total = sum(tensor.nbytes for tensor in tensors.values())
     index = json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
-    return [*files, PlannedFile("model.safetensors.index.json", [index.encode() + b"\n"])]
+    return [*files, PlannedFile(f"{stem}.safetensors.index.json", [index.encode() + b"\n"])]

@@ -4,12 +4,24 @@ import re
 from collections.abc import Collection, Mapping
 from itertools import accumulate
 
+from attrs import frozen
+
 from ckptreg.checkpoint import Checkpoint, Transform
 from ckptreg.checkpoint.globs import suggestion
 from ckptreg.checkpoint.quantized import part_moves
 from ckptreg.checkpoint.renaming import parameter_names, rename_parameters
 from ckptreg.errors import OptionError, some
 from ckptreg.notes import Note
+
+
+@frozen
+class Rename:
+    """A class, so that `convert` can see that the user names parameters."""
+
+    apply: Transform
+
+    def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
+        return self.apply(checkpoint)
 
 
 def rename(renames: Mapping[str, str]) -> Transform:
@@ -43,7 +55,7 @@ def rename(renames: Mapping[str, str]) -> Transform:
         message = f"Renamed {len(moves)} of the model's {len(names)} entries: {listed}."
         return rename_parameters(checkpoint, moves).with_notes(Note("info", message))
 
-    return transform
+    return Rename(transform)
 
 
 def _prefix(module: str) -> str:

@@ -102,7 +102,21 @@ def _rules(path):
     path.write_text(Page(ROOT / "docs/layouts.md").blocks("toml")[0])
 
 
+def _trainer(name):
+    return partial(shutil.copytree, ROOT / "tests/trainers/folders" / name)
+
+
+def _nemo(path):
+    (folder := path.with_name("unpacked")).mkdir()
+    torch.save(torch.nn.Linear(4, 2).state_dict(), folder / "model_weights.ckpt")
+    (folder / "model_config.yaml").write_text("sample_rate: 16000\n")
+    shutil.move(shutil.make_archive(folder, "tar", folder), path)
+
+
 _BY_NAME = {
+    "dreambooth": _trainer("diffusers/dreambooth"),
+    "checkpoints": _trainer("physicsnemo/run"),
+    "asr.nemo": _nemo,
     "step_900.pt": _full,
     "full.pt": _full,
     "model.npz": _npz,

@@ -34,10 +34,8 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 # This very ckptreg answers, even if the caller has put it on the path by hand.
-_PROGRAM = (
-    f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); "
-    f"from {__package__}.child.answers import main; main()"
-)
+_ON_PATH = f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); "
+_PROGRAM = f"{_ON_PATH}from {__package__}.child.answers import main; main()"
 _LACKS_EXTRA = "that needs the packages transformers and accelerate, which `{}` adds"
 _LACKS_TYPE = (
     "the installed transformers has no model of type {}, and a model's own code is never run"
@@ -124,10 +122,16 @@ def _answer(config: Mapping[str, Any], **question: Any) -> dict[str, Any] | str:
     return _LACKS_TYPE.format(kind)
 
 
+def ask_library(library: str, module: str, question: Any) -> Any:
+    """What `answer(question)` in `module` returns in a child process, or as text why it failed."""
+    program = f"{_ON_PATH}from {__package__}.asked import main; main({module!r})"
+    return json.loads(_ask(json.dumps(question), program, library))
+
+
 @functools.lru_cache(maxsize=2)  # a script converts many steps of one run
-def _ask(question: str) -> str:
+def _ask(question: str, program: str = _PROGRAM, library: str = "transformers") -> str:
     """The child's answer in JSON, which is a string if it failed."""
-    command = [sys.executable, "-P", "-c", _PROGRAM]  # -P: nothing in the working directory runs
+    command = [sys.executable, "-P", "-c", program]  # -P: nothing in the working directory runs
     try:
         done = subprocess.run(
             command,
@@ -139,8 +143,8 @@ def _ask(question: str) -> str:
             env=os.environ | _ENVIRONMENT,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        return json.dumps(f"transformers gave no answer ({type(error).__name__})")
+        return json.dumps(f"{library} gave no answer ({type(error).__name__})")
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2].strip()
-        return json.dumps(f"transformers could not build the model ({cause:.200})")
+        return json.dumps(f"{library} could not build the model ({cause:.200})")
     return done.stdout.splitlines()[-1]
