@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from attrs import evolve, fields_dict, frozen
 
 from ckptreg.checkpoint import Checkpoint, Transform
-from ckptreg.contract import Reader, Writer
+from ckptreg.contract import Writer
 from ckptreg.engine.stages import begin_stage
 from ckptreg.errors import OptionError, nearest, some
 from ckptreg.layout import Layout, Rule
@@ -16,14 +15,13 @@ from ckptreg.models.options import KEEP, ModelOptions
 from ckptreg.options import make_options
 from ckptreg.pipeline.assets import with_assets
 from ckptreg.pipeline.axis_names import with_usual_axes
+from ckptreg.pipeline.source import Needs, open_source
 from ckptreg.reading.accounting import refuse_minor_part
 from ckptreg.reading.opening import Readable, open_checkpoint
 from ckptreg.reading.rules import RulesLike, load_rules
 from ckptreg.registry import Offer, registry
 from ckptreg.storage.location import Location, PathLike
 from ckptreg.storage.urls import public
-from ckptreg.transforms.renaming import Rename
-from ckptreg.transforms.selection import Drop
 
 LayoutLike = Layout | Mapping[str, int] | str
 
@@ -73,11 +71,9 @@ def open_request(
     dst, rules = os.fspath(dst), load_rules(rules)
     # A mistyped format is refused before a large source is opened.
     named = None if dst_fmt is None else registry().writer(dst_fmt)
-
-    asked = [named] if named else registry().writers_of(public(dst))
-    suffices = partial(_suffices, [offer.item for offer in asked], like is not None, transforms)
-    keeps = partial(_keeps_names, [offer.item for offer in asked], dst_options or {}, transforms)
-    source = open_checkpoint(src, src_fmt, src_options, rules, suffices, keeps)
+    writers = [offer.item for offer in ([named] if named else registry().writers_of(public(dst)))]
+    needs = Needs(writers, dst_options or {}, transforms, like is not None)
+    source = open_source(src, src_fmt, src_options or {}, rules, needs)
     refuse_minor_part(source)
     template = None if like is None else open_checkpoint(like, rules=rules)
     offer = named or _default_writer(source, template, public(dst))
@@ -98,34 +94,6 @@ def open_request(
         layout=layout,
         rules=rules,
     )
-
-
-def _suffices(
-    writers: Sequence[Writer], has_template: bool, transforms: Sequence[Transform], reader: Reader
-) -> bool:
-    """Whether the conversion needs no more of a step folder than `reader` takes from it."""
-    if any(each.abilities.adapter for each in writers):  # it may lie beside merged weights
-        return any(each.name == reader.name for each in writers)
-    if any(isinstance(each, Drop) and "optimizer" in each.parts for each in transforms):
-        return True
-    if not writers:
-        return not has_template
-    return any(each.name == reader.name or not each.abilities.optimizer for each in writers)
-
-
-def _keeps_names(
-    writers: Sequence[Writer],
-    options: Mapping[str, Any],
-    transforms: Sequence[Transform],
-    reader: Reader,
-) -> bool:
-    """Whether the conversion can do with the names and the settings that `reader` gives."""
-    if any(isinstance(each, Rename) for each in transforms):
-        return True
-    if "names" in options:
-        return bool(options["names"] == KEEP)
-    others = [each.abilities for each in writers if each.name != reader.name]
-    return not any(each.conventions or each.config for each in others)
 
 
 def _default_writer(source: Checkpoint, template: Checkpoint | None, dst: str) -> Offer[Writer]:

@@ -119,8 +119,8 @@ from ckptreg.toolkit.saved_tree import (
 from ckptreg.toolkit.schema_file import load_schema
 from ckptreg.toolkit.shared_optimizer import name_shared_positions
 from ckptreg.toolkit.side_files import with_side_files
+from ckptreg.toolkit.trainer_table import Part, Trainer
 from ckptreg.toolkit.trainers.reader import TrainerReader, TrainerReadOptions
-from ckptreg.toolkit.trainers.table import Part, Trainer
 from ckptreg.toolkit.trainers.writer import TrainerWriteOptions, TrainerWriter
 
 __all__ = [

@@ -10,7 +10,7 @@ from ckptreg.reading import sidecar
 from ckptreg.registry import registry
 from ckptreg.storage.inventory import files_below, holds_tensors, is_log, relative, size_of
 from ckptreg.storage.location import Location
-from ckptreg.toolkit.trainers.table import Trainer, find
+from ckptreg.toolkit.trainer_table import Trainer, find
 
 _SMALL_STATE = re.compile(r"(scheduler|scaler|sampler|training_args|rng_state|meta)(_\d+)?\.\w+")
 # Subfolders with more than this in total hold samples or a data set, not tokenizers or configs.

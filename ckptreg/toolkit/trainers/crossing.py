@@ -13,7 +13,7 @@ from ckptreg.contract import Writer
 from ckptreg.errors import OptionError, every, some
 from ckptreg.notes import Note
 from ckptreg.registry import registry
-from ckptreg.toolkit.trainers.table import Part, Trainer, of_kind
+from ckptreg.toolkit.trainer_table import Part, Trainer, of_kind
 
 
 def without_foreign_files(

@@ -22,9 +22,7 @@ from ckptreg.storage.location import Location
 from ckptreg.tensor import Source
 from ckptreg.toolkit.saved_tree import load_param_names, with_param_names
 from ckptreg.toolkit.side_files import with_side_files
-from ckptreg.toolkit.trainers import same_run
-from ckptreg.toolkit.trainers.runs import find_step, has_steps
-from ckptreg.toolkit.trainers.table import (
+from ckptreg.toolkit.trainer_table import (
     EMA,
     LEFTOVERS_VERSION,
     Part,
@@ -33,6 +31,8 @@ from ckptreg.toolkit.trainers.table import (
     find,
     of_kind,
 )
+from ckptreg.toolkit.trainers import same_run
+from ckptreg.toolkit.trainers.runs import find_step, has_steps
 
 # The fields of an envelope that describe how the optimizer was saved.
 _OF_OPTIMIZER = ("optimizer_names", "step_in_groups")

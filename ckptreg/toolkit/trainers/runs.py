@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ckptreg.errors import NotFoundError, OptionError, some
 from ckptreg.storage.location import Location
-from ckptreg.toolkit.trainers.table import Trainer, find
+from ckptreg.toolkit.trainer_table import Trainer, find
 
 _LISTED = 20
 

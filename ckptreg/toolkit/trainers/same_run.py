@@ -12,7 +12,7 @@ from ckptreg.errors import DamagedError, some
 from ckptreg.notes import Note
 from ckptreg.storage.location import Location
 from ckptreg.tensor import Shape, Source, Tensor
-from ckptreg.toolkit.trainers.table import EMA, Part, Trainer, of_kind
+from ckptreg.toolkit.trainer_table import EMA, Part, Trainer, of_kind
 
 _SHAPED_SLOTS = ("exp_avg", "momentum_buffer")
 _ESCAPE = "If the run is known to be so, -r check_steps=false reads it."

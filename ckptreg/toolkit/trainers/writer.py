@@ -25,16 +25,10 @@ from ckptreg.registry import registry
 from ckptreg.storage.location import stays_inside
 from ckptreg.tensor import Source, Tensor
 from ckptreg.toolkit.families import in_convention
+from ckptreg.toolkit.trainer_table import EMA, LEFTOVERS_VERSION, Part, Trainer, of_kind
 from ckptreg.toolkit.trainers import same_run
 from ckptreg.toolkit.trainers.crossing import with_progress_settled, without_foreign_files
 from ckptreg.toolkit.trainers.reader import load_small
-from ckptreg.toolkit.trainers.table import (
-    EMA,
-    LEFTOVERS_VERSION,
-    Part,
-    Trainer,
-    of_kind,
-)
 
 File = PlannedFile | CallbackFile
 
