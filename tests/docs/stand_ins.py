@@ -106,6 +106,20 @@ def _metaseq(path):
         shutil.copy(file, path.with_name(f"{path.name}-{file.name.partition('-')[2]}"))
 
 
+def _adapter(path):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj", "v_proj"])
+    get_peft_model(small_model("llama"), config).save_pretrained(path)
+
+
+def _cluttered(path):
+    _run(path)
+    for name in "tokenizer.json", "train.log":
+        (path / name).write_text("{}")
+    torch.save({"weight": torch.zeros(2)}, path / "ema.pt")
+
+
 def _npz(path):
     np.savez(path, weight=np.eye(4, dtype="float32"))
 
@@ -137,6 +151,9 @@ _BY_NAME = {
         "llama", hidden_size=36, num_attention_heads=9, num_key_value_heads=3
     ),
     "Mixtral-8x7B": _pretrained("mixtral", num_local_experts=4),
+    "OLMoE-1B-7B": _pretrained("olmoe", num_experts=4, num_experts_per_tok=2),
+    "gelu_llama": _pretrained("llama", hidden_act="gelu"),
+    "cluttered_run": _cluttered,
     "Qwen3-8B": _with_tokenizer,
     "qwen3.gguf": _gguf,
     "qwen3-q4.gguf": _gguf,
@@ -161,6 +178,10 @@ _BY_PAGE = {
     ),
     ("formats/gguf", "run/step_900"): _qwen3_run,
     ("formats/megatron", "run"): lambda path: _run(path, "megatron", None, config=_LLAMA),
+    ("checking", "run/step_800"): _qwen3_run,
+    ("quantization", "hf_model"): _pretrained("llama"),
+    ("lora", "base_model"): _pretrained("llama"),
+    ("lora", "my_adapter"): _adapter,
     ("transforms", "run/step_900"): _with_masters,
 }
 _LLAMA = {
