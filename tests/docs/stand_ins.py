@@ -114,6 +114,18 @@ def _corpus(name):
     return lambda path: shutil.copytree(Case(name).entry, path)
 
 
+def _trainer_folder(name):
+    return lambda path: shutil.copytree(ROOT / "tests/trainers/folders" / name, path)
+
+
+def _lora_run(path):
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(small_model("llama"), LoraConfig(target_modules=["q_proj", "v_proj"]))
+    ckptreg.write({"model": model}, path, "dcp", layout="dp=2")
+    model.peft_config["default"].save_pretrained(path)
+
+
 def _json(make):
     return lambda path: path.write_text(json.dumps(make()))
 
@@ -159,6 +171,11 @@ _BY_PAGE = {
     ("formats/dtensor", "names.json"): _json(
         lambda: Case("ranks-dtensor-fsdp2").options["param_names"]
     ),
+    ("formats/hf", "Llama-3-8B"): save_meta,
+    ("formats/nanotron", "run"): _trainer_folder("nanotron/run"),
+    ("formats/olmo-core", "run/step2"): _trainer_folder("olmo_core/step2"),
+    ("formats/peft", "lora_run"): _lora_run,
+    ("formats/torchtune", "run"): _trainer_folder("torchtune/full"),
     ("formats/gguf", "run/step_900"): _qwen3_run,
     ("formats/megatron", "run"): lambda path: _run(path, "megatron", None, config=_LLAMA),
     ("formats/megatron-other-forms", "run"): _corpus("megatron-legacy-tp2-pp2"),
