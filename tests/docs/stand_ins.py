@@ -195,7 +195,6 @@ _BY_NAME = {
     "moe_run": lambda path: ckptreg.write(mixture(), path, "dcp"),
     "deepspeed_run": _corpus("deepspeed-zero2-bf16-w3"),
     "pipeline_run": _deepspeed_save("pipeline"),
-    "moe_run": _deepspeed_save("moe"),
     "global_step_90/actor": _corpus("ranks-dtensor-fsdp2"),
     "ppo_run": partial(shutil.copytree, ROOT / "tests/trainers/folders/verl/fsdp2"),
     "slime_run": partial(shutil.copytree, ROOT / "tests/trainers/folders/slime/run"),
@@ -205,6 +204,7 @@ _BY_NAME = {
     "names.json": _json(lambda: list(meta_weights())),
 }
 _BY_PAGE = {
+    ("formats/deepspeed-parallel", "moe_run"): _deepspeed_save("moe"),
     ("formats/deepspeed", "run"): _corpus("deepspeed-zero2-bf16-w3"),
     ("formats/deepspeed-universal", "run"): _corpus("deepspeed-zero2-bf16-w3"),
     ("formats/dtensor", "names.json"): _json(
