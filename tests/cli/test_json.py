@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from ckptreg.cli.main import COMMANDS
-from tests.docs.pages import ROOT
+from tests.docs.pages import Page
 from tests.support.corpus import Case
 
 NULL = type(None)
@@ -145,7 +145,7 @@ def test_the_output_has_its_pinned_and_documented_form(cli, tmp_path, monkeypatc
     file = tmp_path / "damaged/__1_0.distcp"
     file.write_bytes(bytes(file.stat().st_size))
     assert_form(cli(*line.split(), "--json").json, PINNED[line], keys := set())
-    assert keys <= set(re.findall(r"`(\w+)`", (ROOT / "docs/json.md").read_text()))
+    assert keys <= set(re.findall(r"`(\w+)`", Page.named("json.md").text))
 
 
 def test_every_command_is_pinned():

@@ -1,5 +1,6 @@
 """The manual, taken apart: its code blocks, command lines, links and headings."""
 
+import os
 import re
 import shlex
 import textwrap
@@ -12,6 +13,11 @@ ROOT = Path(__file__).parents[2]
 _FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.M | re.S)
 _INDENTED = re.compile(r"(?<=\n\n)(?: {4}.*\n)+")
 _COMMAND = re.compile(r"(?P<prompt>\$ )?(?P<launcher>.* -m )?ckptreg (?P<arguments>.*)")
+
+
+def anchor_of(heading):
+    """Make a heading's anchor as GitHub does."""
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,15 @@ class Command:
 @dataclass(frozen=True)
 class Page:
     path: Path
+
+    @classmethod
+    def named(cls, name):
+        """Find a page by its file name, in whichever folder it lies."""
+        (path,) = ROOT.glob(f"docs/**/{name}")
+        return cls(path)
+
+    def link_to(self, other):
+        return os.path.relpath(other.path, self.path.parent)
 
     @cached_property
     def text(self):
@@ -68,12 +83,12 @@ class Page:
 
     @property
     def anchors(self):
-        """As GitHub makes them."""
         headings = re.findall(r"^#+ (.*)", self.prose, re.M)
-        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+        return set(map(anchor_of, headings))
 
     def __str__(self):
-        return str(self.path.relative_to(ROOT).with_suffix("")).removeprefix("docs/")
+        folder = "formats/" if self.path.parent.name == "formats" else ""
+        return folder + self.path.stem
 
 
 PAGES = [Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]]

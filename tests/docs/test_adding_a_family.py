@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import ckptreg
 from ckptreg.errors import OptionError
-from tests.docs.pages import ROOT, Page
+from tests.docs.pages import Page
 
 CONFIG = {"model_type": "heron", "hidden_size": 4, "num_attention_heads": 2, "head_dim": 2}
 CONFIG |= {"intermediate_size": 6, "vocab_size": 5, "num_hidden_layers": 1}
@@ -18,7 +18,7 @@ CONFIG |= {"intermediate_size": 6, "vocab_size": 5, "num_hidden_layers": 1}
 @pytest.fixture
 def plugin():
     module = types.ModuleType("heron")
-    family, convention, _ = Page(ROOT / "docs/adding-a-family.md").blocks("python")
+    family, convention, _ = Page.named("adding-a-family.md").blocks("python")
     exec(family + convention, vars(module))
     remove = ckptreg.register(module)
     yield module
@@ -55,6 +55,24 @@ def test_a_new_family_gets_the_bundled_conventions(tmp_path):
     assert np.array_equal(found, gate_and_up(weights, "feed_forward"))
     with pytest.raises(OptionError, match="kiln"):  # it has no rows for the norms of Q and K
         ckptreg.write(tmp_path / "in", tmp_path / "kiln", "safetensors", names="kiln")
+
+
+def test_the_tutorials_family_and_trainer_work(tmp_path):
+    module = types.ModuleType("tutorial")
+    *_, trainer, family = Page.named("plugins.md").blocks("python")
+    exec(f"from ckptreg import toolkit as kit\n{trainer}{family}", vars(module))
+    module.ckptreg_readers = ckptreg.hookimpl(lambda: [module.TinyReader()])
+    module.ckptreg_writers = ckptreg.hookimpl(lambda: [module.TinyWriter()])
+    weights = save(tmp_path / "in", "wren", "feed_forward")
+    remove = ckptreg.register(module)
+    try:
+        ckptreg.write(tmp_path / "in", tmp_path / "step", "tiny", names="megatron")
+        step = ckptreg.read(tmp_path / "step")
+    finally:
+        remove()
+    assert step.origin.format == "tiny"
+    found = step.model["decoder.layers.0.mlp.linear_fc1.weight"].read()
+    assert np.array_equal(found, gate_and_up(weights, "feed_forward"))
 
 
 @pytest.mark.usefixtures("plugin")

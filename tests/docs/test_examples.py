@@ -69,7 +69,7 @@ def quoted_from_the_example(block):
 
 
 def test_the_tutorial_shows_the_example_whole():
-    blocks = Page(ROOT / "docs/plugins.md").blocks("python", "toml")
+    blocks = Page.named("plugins.md").blocks("python", "toml")
     shown = {
         line for block in filter(quoted_from_the_example, blocks) for line in block.split("\n")
     }
@@ -111,6 +111,9 @@ def test_links_resolve(page):
         assert not anchor or anchor in Page(target).anchors, link
 
 
-def test_every_page_is_linked_from_the_readme():
-    readme, *pages = PAGES
-    assert not {str(page.path.relative_to(ROOT)) for page in pages} - set(readme.links)
+def test_every_page_is_in_the_index_and_the_navigation():
+    index = Page.named("index.md")
+    pages = {index.link_to(page) for page in PAGES[1:]}
+    assert not pages - {"index.md", *index.links}
+    navigation = re.findall(r"^ +- .* (\S+\.md)$", (ROOT / ".mkdocs.yml").read_text(), re.M)
+    assert sorted(navigation) == sorted(pages)

@@ -1,4 +1,4 @@
-"""The output that the manual shows is real. `python -m tests.docs.test_transcripts` writes it anew.
+"""The output that the manual shows is real. `python -m tests.docs.generate` writes it anew.
 
 A page's `console` blocks run in order in one folder. A path that no earlier command has made gets
 a stand-in. A Python block that begins with `# sample.py` runs first.
@@ -9,7 +9,6 @@ import io
 import os
 import re
 import shlex
-import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -68,12 +67,10 @@ def test_a_page_shows_what_its_commands_print(page, tmp_path, monkeypatch):
     assert _SECONDS.sub("0", with_real_output(page, tmp_path)) == _SECONDS.sub("0", page.text)
 
 
-if __name__ == "__main__":
-    ask_in_this_process(pytest.MonkeyPatch())
-    chosen = {Path(name).resolve() for name in sys.argv[1:]}
-    for each in PAGES:
-        if each.blocks("console") and (not chosen or each.path in chosen):
-            with tempfile.TemporaryDirectory() as scratch:
-                text = with_real_output(each, Path(scratch).resolve())
-            if _SECONDS.sub("0", text) != _SECONDS.sub("0", each.text):
-                each.path.write_text(text)
+def rewrite(page):
+    """Fill in a page's output, unless only the timings would change."""
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as scratch:
+        ask_in_this_process(patch)
+        text = with_real_output(page, Path(scratch).resolve())
+    if _SECONDS.sub("0", text) != _SECONDS.sub("0", page.text):
+        page.path.write_text(text)

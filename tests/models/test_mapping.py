@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -13,6 +12,7 @@ from ckptreg.models import conventions
 from ckptreg.recognition import model_of
 from ckptreg.toolkit import Fuse, Pad, Row, Split, Weight
 from ckptreg_plugins.families.llama import Llama
+from tests.docs.pages import Page
 from tests.support.compare import arange, assert_same_tree, labelled
 from tests.support.corpus import cases
 from tests.support.judges import load_dcp, load_full, load_safetensors
@@ -234,7 +234,7 @@ def test_a_plugin_with_split_rules_alone_leaves_names_as_they_are(tmp_path):
 
 
 def test_the_manuals_example_maps_a_model():
-    page = (Path(__file__).parents[2] / "docs/adding-a-family.md").read_text()
+    page = Page.named("adding-a-family.md").text
     plugin = ModuleType("example")
     exec(page.split("```python")[-1].split("```")[0], vars(plugin))
     source = training({"embedding": arange(3, 4), "h.0.qkv": arange(12, 4)}, num_attention_heads=1)

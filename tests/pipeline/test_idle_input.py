@@ -7,7 +7,7 @@ import torch
 
 import ckptreg
 from ckptreg.errors import OptionError
-from tests.docs.pages import ROOT, Page
+from tests.docs.pages import Page
 from tests.support.llama import meta_weights, said, save_meta
 
 MODEL = {
@@ -17,7 +17,7 @@ MODEL = {
     "block.wk.weight": torch.ones(4, 2),
 }
 REST = {"*": {"tp": "replicate"}}
-LLAMA_RULES, DOMAIN_RULES, *_ = map(tomllib.loads, Page(ROOT / "docs/layouts.md").blocks("toml"))
+LLAMA_RULES, DOMAIN_RULES, *_ = map(tomllib.loads, Page.named("layouts.md").blocks("toml"))
 
 
 def warnings(model, tmp_path, **options):

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -14,11 +13,12 @@ import ckptreg
 from ckptreg import toolkit as kit
 from ckptreg.errors import DamagedError, NotFoundError, OptionError
 from ckptreg.registry import registry
+from tests.docs.pages import Page
 from tests.support.compare import assert_same_tree
 from tests.support.judges import load_dcp
 from tests.support.training import trained
 
-PAGE = Path(__file__).parents[2] / "docs/adding-a-trainer.md"
+PAGE = Page.named("adding-a-trainer.md").path
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
