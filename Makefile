@@ -8,7 +8,7 @@ READY := $(VENV)/.ready
 TORCHTITAN := torchtitan==0.4.0 spmd_types==0.3.1 attn-gym==0.0.17 torch_remat==0.2.2 \
 	torch_checkpointing==0.1.1
 
-.PHONY: demo quick test bench deep fuzz lint
+.PHONY: demo quick test bench deep fuzz lint docs
 
 demo: $(PRODUCT)
 	$(BIN)/python docs/examples/resume_on_other_ranks.py
@@ -43,6 +43,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict --config-file .mkdocs.yml
 
 # torch goes first, so that no other package chooses its version.
 $(PRODUCT): pyproject.toml

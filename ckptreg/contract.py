@@ -19,6 +19,8 @@ API_VERSION = 2
 
 
 class Confidence(IntEnum):
+    """How sure a reader is that a path is in its format. The surest reader is chosen."""
+
     RUN_FOLDER = 5
     """The folder holds saves of this format, and may be a checkpoint of another itself."""
     CONTAINER = 10
@@ -33,11 +35,15 @@ class Confidence(IntEnum):
 
 @frozen
 class Match:
+    """A reader's claim to a path. `reason` completes the sentence "It is this format, as"."""
+
     confidence: Confidence
     reason: str
 
 
 class Reader(ABC):
+    """The base of a format's reader, which recognises files and says where their tensors lie."""
+
     name: ClassVar[str]
     Options: ClassVar[type[Any]] = NoOptions
     supersedes: ClassVar[tuple[str, ...]] = ()
@@ -121,6 +127,8 @@ class Target:
 
 
 class Writer(ABC):
+    """The base of a format's writer, which says what the format holds and plans its files."""
+
     name: ClassVar[str]
     Options: ClassVar[type[Any]] = NoOptions
     abilities: ClassVar[Abilities] = Abilities()

@@ -93,7 +93,7 @@ def folded(name: str) -> str:
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:
-    """The first few items, and a count of the rest."""
+    """List the first few items and count the rest, for use in a message."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(map(wording.as_name, texts[:limit])) + rest

@@ -35,6 +35,8 @@ def size_of(segment: Segment) -> int:
 
 @frozen(eq=False)
 class PlannedFile:
+    """One output file, described as the bytes and tensors that it holds end to end."""
+
     name: str
     """Its path inside the output folder."""
     _segments: Sequence[Segment] | Callable[[], Sequence[Segment]] = field(repr=False)
@@ -95,6 +97,8 @@ class CallbackFile:
 
 @frozen(eq=False)
 class Plan:
+    """The files that a writer wants made, and how they replace an older checkpoint."""
+
     files: Sequence[PlannedFile | CallbackFile]
     """The files in order of publication: the one that makes a checkpoint valid comes last."""
     single_file: bool = False

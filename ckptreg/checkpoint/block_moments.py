@@ -27,7 +27,7 @@ _BAND = 1 << 22  # values whose origin is looked up at once
 
 @frozen(repr=False)
 class BlockMoment(Tensor):
-    """A moment in blocks. It has its parameter's shape and can be cut, but is never read whole."""
+    """An 8-bit optimizer moment, stored in blocks. It can be cut, but is never read whole."""
 
     codes: Tensor
     scales: Tensor

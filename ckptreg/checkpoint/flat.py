@@ -9,7 +9,7 @@ _ASK_FOR_SCHEMA = "The files do not name their contents. Give the names with -r 
 
 @frozen(repr=False)
 class Flat(Marked):
-    """Unknown parameters end to end in a 1-D tensor, perhaps followed by padding."""
+    """Marks a 1-D tensor that holds unnamed parameters end to end, perhaps with padding."""
 
     parts: int = 1
     """How many tensor-parallel ranks' equally long flat parameters lie in it, one after another."""

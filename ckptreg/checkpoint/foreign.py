@@ -27,7 +27,7 @@ class Global:
 
 @define(eq=False, repr=False)
 class Foreign:
-    """The steps by which pickle would build an object.
+    """A pickled object that was not built: a record of the steps that would build it.
 
     It is mutable because objects can refer to themselves, and so it compares by identity;
     `trees.same` compares by content.

@@ -30,6 +30,8 @@ class _OwnCopy(Marked):
 
 @frozen
 class Optimizer:
+    """An optimizer's state, in the form of torch's state dict but with lazy, whole tensors."""
+
     state: Mapping[Key, Mapping[str, Any]] = Factory(dict)
     """Each parameter's slots. The keys are integers where the file gave only positions."""
     param_groups: Sequence[Mapping[str, Any]] = ()

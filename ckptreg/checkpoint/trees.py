@@ -22,6 +22,7 @@ HARMLESS = {
 
 
 def dotted(path: Path) -> str:
+    """Join a path's keys with dots."""
     return ".".join(map(str, path))
 
 
@@ -65,6 +66,7 @@ def walk(tree: Any) -> Iterator[tuple[Path, Any]]:
 
 
 def tensors(tree: Any) -> Iterator[tuple[Path, Tensor]]:
+    """Yield each tensor in the tree, with its path."""
     return ((path, node) for path, node in walk(tree) if isinstance(node, Tensor))
 
 
@@ -157,6 +159,7 @@ def same(a: Any, b: Any, same_tensors: Callable[[Tensor, Tensor], bool] = same_b
 
 
 def get(tree: Any, path: Path) -> Any:
+    """Return the node at `path`."""
     for key in path:
         tree = tree[key]
     return tree

@@ -23,7 +23,7 @@ from ckptreg.verify.entries import warnings_of
 
 
 class StorageReader(storage.StorageReader):
-    """`dcp.load(state, storage_reader=StorageReader(path))` reads each rank's own bytes alone.
+    """Lets `dcp.load` read any format. Each rank reads only its own bytes.
 
     `options` are the reader's, with `fmt`, `max_memory` and `jobs`.
     """

@@ -114,7 +114,7 @@ class Transpose(Operation):
 
 @frozen(init=False)
 class Rotary(Operation):
-    """Each head rotates neighbouring rows, where Hugging Face pairs row `j` with `j + d/2`.
+    """Reorders rotary rows from adjacent pairs to Hugging Face's pairs of `j` and `j + d/2`.
 
     It takes a head count for each tensor, or None for one that is not rotated.
     """

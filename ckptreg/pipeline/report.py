@@ -23,6 +23,8 @@ logger = logging.getLogger("ckptreg")
 
 @attrs.frozen(kw_only=True, repr=False)
 class Report(Summarized):
+    """What a conversion wrote, or in a dry run would write, and what it changed or dropped."""
+
     src: str | None
     """None for a checkpoint that was made in memory."""
     src_fmt: str | None

@@ -179,6 +179,7 @@ def _numbered(runs: Runs) -> Iterator[tuple[int, int, int]]:
 
 
 def row_major_strides(shape: Shape) -> Shape:
+    """Return the strides, in elements, of a contiguous tensor of this shape."""
     strides = [1] * len(shape)
     for dim in range(len(shape) - 1, 0, -1):
         strides[dim - 1] = strides[dim] * max(shape[dim], 1)

@@ -36,7 +36,7 @@ InputBoxes = Iterable[tuple["Tensor", Box]]
 
 @frozen(repr=False)
 class Tensor:
-    """A dtype and a global shape, and the knowledge of where the values lie."""
+    """A lazy tensor: a dtype, a global shape, and a description of where the values lie."""
 
     dtype: DType
     shape: Shape

@@ -41,7 +41,7 @@ def additions(can: Abilities) -> tuple[str, ...]:
 
 
 def _with_masters(source: Snapshot) -> Snapshot:
-    """Keep only trained parameters, each with a master, as docs/master-weights.md says."""
+    """Keep only trained parameters, each with a master. See docs/master-weights.md."""
     members = [name for group in source.param_groups for name in group["params"]]
     trained = [name for name in members if source.optim.get(name)] or members
     optim = {

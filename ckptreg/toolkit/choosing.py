@@ -32,7 +32,7 @@ def find_save(
     named: Callable[[str], Location | None],
     listed: Callable[[], Sequence[Location]],
 ) -> Location:
-    """Find the save that the reader's `option` `asked` for, else the tracker's, else the only one.
+    """Choose a run's save: the one `asked` for, else the tracker file's, else the only one.
 
     `tracker` is the file in which the trainer names its newest save. `named` looks one save up,
     and `listed` gives them all, which takes longer.

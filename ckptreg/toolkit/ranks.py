@@ -93,7 +93,7 @@ def separate_rank_state(
 
 
 def by_key(held: Mapping[int, Mapping[Any, Any]]) -> dict[Any, dict[int, Any]]:
-    """The ranks' dicts turned inside out: for each key, the ranks that have it and their values."""
+    """Regroup the ranks' dicts by key: for each key, the ranks that have it and their values."""
     values: dict[Any, dict[int, Any]] = {}
     for rank, node in held.items():
         for key, value in node.items():

@@ -31,6 +31,8 @@ _ADAPTER_PARTS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
 
 @frozen
 class RunningModel:
+    """A checkpoint as the training job's model has it, with its parameters in order."""
+
     checkpoint: Checkpoint
     """The checkpoint, with the running model's names if the files have others."""
     parameters: Sequence[str] = ()

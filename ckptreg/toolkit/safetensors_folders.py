@@ -64,7 +64,7 @@ def load_safetensors_folder(
 def load_weight_files(
     location: Location, extension: str, load: Callable[[Location], Mapping[str, Tensor]]
 ) -> dict[str, Tensor]:
-    """Load shards that are named and indexed as safetensors' are, but end in `.extension`."""
+    """Load weight shards with the names and index that safetensors uses, but another extension."""
     files, _ = _shard_files(location, extension)
     return _merged(files, location.map(load, files))
 

@@ -68,6 +68,8 @@ def _group_sizes(optimizer: Optimizer) -> list[int]:
 
 @frozen(kw_only=True)
 class TreeReadOptions:
+    """The read options of a format that stores a job's nested state dict."""
+
     model_key: str | None = option(
         None, "Where the model is in the saved tree, such as app.model. Found if not given."
     )
@@ -81,6 +83,8 @@ class TreeReadOptions:
 
 @frozen(kw_only=True)
 class TreeWriteOptions:
+    """The write options of a format that stores a job's nested state dict."""
+
     model_key: str | None = option(
         None, "Where to put the model; empty is the top level. By default, where the source had it."
     )

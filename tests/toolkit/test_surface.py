@@ -8,7 +8,7 @@ import attrs
 import pytest
 
 from ckptreg import hookspecs, toolkit as kit
-from tests.docs.pages import ROOT, Page
+from tests.docs.pages import Page
 
 FIRST_RELEASE = """
     DCP_FILES SAFETENSORS_DTYPES SAFETENSORS_FILES Abilities Architecture Box CallbackFile
@@ -35,7 +35,8 @@ ADDED = """
 """
 EXPORTS = FIRST_RELEASE + ADDED
 TREES = "Path children dotted get has_structure like map_leaves merged same tensors walk"
-REFERENCE, CONTRACT = Page(ROOT / "docs/toolkit.md"), Page(ROOT / "docs/plugins.md")
+REFERENCE, CONTRACT = Page.named("toolkit.md"), Page.named("contract.md")
+TRAINERS = Page.named("adding-a-trainer.md")
 ENTRIES = [
     entry
     for cell in re.findall(r"^\| (`.*?) \| ", REFERENCE.prose, re.M)
@@ -49,13 +50,14 @@ def test_the_exports_are_pinned():
 
 
 def test_every_export_is_documented():
-    named = set(re.findall(r"`([\w.]+)", REFERENCE.prose))
+    named = set(re.findall(r"`([\w.]+)", REFERENCE.prose + TRAINERS.prose))
     named |= {name.partition(".")[0] for name in named}
     assert not {*kit.__all__, *(f"trees.{name}" for name in kit.trees.__all__)} - named
 
 
 def test_every_function_has_its_signature():
     functions = {name for name in kit.__all__ if inspect.isfunction(getattr(kit, name))}
+    functions -= set(re.findall(r"^\| `(\w+)\(", TRAINERS.prose, re.M))
     assert not functions - {name for name, signature in ENTRIES if signature}
 
 

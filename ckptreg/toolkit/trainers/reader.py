@@ -40,7 +40,7 @@ _OF_OPTIMIZER = ("optimizer_names", "step_in_groups")
 
 @frozen(kw_only=True)
 class TrainerReadOptions:
-    """A subclass may add options. One that a part's format has too is passed on to it."""
+    """A trainer's read options. One that a part's format also has is passed on to it."""
 
     model: str | None = option(None, "The model to read, in a folder that has several.")
     step: str | None = option(None, "The step to read in a run's folder. By default the newest.")
@@ -54,6 +54,8 @@ class TrainerReadOptions:
 
 
 class TrainerReader(Trainer, Reader):
+    """Reads each part of a trainer's step folder, and joins them into one checkpoint."""
+
     Options: ClassVar[type[Any]] = TrainerReadOptions
 
     def models(self, folder: Location) -> Sequence[str]:

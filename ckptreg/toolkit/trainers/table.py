@@ -84,7 +84,7 @@ def find(folder: Location, path: str) -> list[Location]:
 
 
 class Trainer:
-    """A trainer's table. Join it with `TrainerReader`, and with `TrainerWriter`."""
+    """The parts of a trainer's step folder. Mix it into a `TrainerReader` and a `TrainerWriter`."""
 
     name: ClassVar[str]
     parts: ClassVar[Sequence[Part]]

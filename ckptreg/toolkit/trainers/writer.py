@@ -40,7 +40,7 @@ File = PlannedFile | CallbackFile
 
 @frozen(kw_only=True)
 class TrainerWriteOptions:
-    """A subclass may add options. One that a part's format has too is passed on to it."""
+    """A trainer's write options. One that a part's format also has is passed on to it."""
 
     model: str | None = option(None, "The model's name in the folder. By default the source's.")
     variant: str | None = option(None, "The form of the folder. By default the source's.")
@@ -48,6 +48,8 @@ class TrainerWriteOptions:
 
 
 class TrainerWriter(Trainer, Writer):
+    """Divides a checkpoint among the parts of a trainer's step folder, and plans each."""
+
     Options: ClassVar[type[Any]] = TrainerWriteOptions
     abilities: ClassVar[Abilities] = Abilities(
         optimizer=True,
