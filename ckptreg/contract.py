@@ -19,6 +19,8 @@ API_VERSION = 2
 
 
 class Confidence(IntEnum):
+    """How sure a reader is that a path is in its format. The surest reader is chosen."""
+
     CONTAINER = 10
     """The files are of a container that this format uses, as others may."""
     FORMAT = 20
@@ -35,6 +37,8 @@ class Confidence(IntEnum):
 
 @frozen
 class Match:
+    """A reader's claim to a path. `reason` completes the sentence "It is this format, as"."""
+
     confidence: int
     reason: str
     stands_alone: bool = False
@@ -42,6 +46,8 @@ class Match:
 
 
 class Reader(ABC):
+    """The base of a format's reader, which recognises files and says where their tensors lie."""
+
     name: ClassVar[str]
     Options: ClassVar[type[Any]] = NoOptions
     supersedes: ClassVar[tuple[str, ...]] = ()
@@ -125,6 +131,8 @@ class Target:
 
 
 class Writer(ABC):
+    """The base of a format's writer, which says what the format holds and plans its files."""
+
     name: ClassVar[str]
     Options: ClassVar[type[Any]] = NoOptions
     abilities: ClassVar[Abilities] = Abilities()

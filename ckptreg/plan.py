@@ -75,6 +75,8 @@ class SegmentTable:
 
 @frozen(eq=False)
 class PlannedFile:
+    """One output file, described as the bytes and tensors that it holds end to end."""
+
     name: str
     """Its path inside the output folder."""
     _segments: Sequence[Segment] | Callable[[], Sequence[Segment]] = field(repr=False)
@@ -141,6 +143,8 @@ class CallbackFile:
 
 @frozen(eq=False)
 class Plan:
+    """The files that a writer wants made, and how they replace an older checkpoint."""
+
     files: Sequence[PlannedFile | CallbackFile]
     """The files in order of publication: the one that makes a checkpoint valid comes last."""
     single_file: bool = False
