@@ -7,8 +7,9 @@ READY := $(VENV)/.ready
 # Installed without their dependencies, which are CUDA kernels, data loaders and loggers.
 TORCHTITAN := torchtitan==0.4.0 spmd_types==0.3.1 attn-gym==0.0.17 torch_remat==0.2.2 \
 	torch_checkpointing==0.1.1
+TRAINERS ?= diffusers nanotron olmo_core physicsnemo torchtune verl verl_megatron
 
-.PHONY: demo quick test bench deep fuzz lint docs
+.PHONY: demo quick test bench bench-short trainers deep fuzz lint docs
 
 demo: $(PRODUCT)
 	$(BIN)/python docs/examples/resume_on_other_ranks.py
@@ -28,6 +29,16 @@ bench: $(READY)
 	$(BIN)/python -m compileall -q ckptreg plugins
 	$(BIN)/python -m tests.benchmarks $(BENCH)
 	$(BIN)/python -m tests.benchmarks.planning
+
+# Writes the trainers' stored folders afresh, and has each real trainer resume our output.
+# slime is not on PyPI, so it runs only if SLIME is the path of a checkout.
+trainers: $(READY)
+	set -e; for name in $(TRAINERS); do \
+		$(BIN)/pip install --quiet --no-deps --upgrade --target build/trainers/$$name \
+			--requirement tests/trainers/requirements/$$name.txt; \
+		PYTHONPATH=build/trainers/$$name $(BIN)/python -m tests.trainers.make_$$name; \
+	done
+	$(if $(SLIME),PYTHONPATH=$(SLIME) $(BIN)/python -m tests.trainers.make_slime)
 
 deep: $(READY)
 	HYPOTHESIS_PROFILE=deep $(BIN)/pytest -n 2 tests/testing tests/tensor tests/layout

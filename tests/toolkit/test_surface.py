@@ -28,13 +28,16 @@ FIRST_RELEASE = """
     with_side_files with_tied_head
 """
 ADDED = """
-    Convention Family Stack Transpose blocks
-    ADAMW_DEFAULTS Leaf OnlyOn Op RankGrid Recurring Role cannot_express flatten_optimizer lazy_file
-    load_weight_files main_dtype match_globs rename_parameters unread_entries unused_options
-    with_saved_settings with_side_json
+    ADAMW_DEFAULTS BlockMoment Convention Family Leaf OnlyOn Op Part RankGrid Recurring Role
+    RunningModel Stack Trainer TrainerReadOptions TrainerReader TrainerWriteOptions TrainerWriter
+    Transpose ask_library blocks cannot_express checkpoint_from_object find_progress
+    flatten_optimizer in_convention join_master lazy_file load_weight_files local_config main_dtype
+    match_globs name_positions name_shared_positions needs_extra object_from_checkpoint read_archive
+    read_as regroup rename_parameters running_config running_model split_master stages
+    unread_entries unused_options with_saved_settings with_side_json
 """
 EXPORTS = FIRST_RELEASE + ADDED
-TREES = "Path children dotted get has_structure like map_leaves merged same tensors walk"
+TREES = "Path children dotted get has_structure like map_leaves merged replaced same tensors walk"
 REFERENCE, CONTRACT = Page.named("toolkit.md"), Page.named("contract.md")
 TRAINERS = Page.named("adding-a-trainer.md")
 ENTRIES = [

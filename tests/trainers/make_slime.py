@@ -1,6 +1,8 @@
 """Write a folder with slime's FSDP checkpoint code, and have it resume what ckptreg writes.
 
-python -m tests.trainers.make_slime
+make trainers TRAINERS= SLIME=PATH
+
+PATH is a checkout of slime at dacd086, the last change to the FSDP back end before its removal.
 
 `save`, `load` and the scheduler are slime's. The actor is a stand-in, and the ranks are on the CPU.
 """
