@@ -21,6 +21,7 @@ import torch.distributed as dist
 from ckptreg.errors import StorageError
 from ckptreg.live import job
 from ckptreg.tensor import Source
+from ckptreg.tensor.torch_bridge import TorchStorage
 
 T = TypeVar("T")
 
@@ -44,13 +45,13 @@ class _Reply(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, group: Any, reply_bytes: int) -> None:
-        """A rank answers about `reply_bytes` of requests a round, however many ranks ask."""
-        self._group, self._reply_bytes = group, reply_bytes
-        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+    def __init__(self, group: Any) -> None:
+        self._group, self.rank, self.size = group, group.rank(), group.size()
+        self.reply_bytes = 1
+        """A rank answers about this many bytes of requests a round, however many ranks ask."""
         kinds = job.device_types(group)
         self._device = job.device_of("cpu" if "cpu" in kinds else kinds[0])
-        self.exposed: list[Source] = []
+        self.exposed: list[TorchStorage] = []
         """The sources that other ranks may read, by index."""
         self._outbox: deque[tuple[int, bytes | _Request | _Reply]] = deque()
         self._posted = threading.Event()
@@ -59,11 +60,13 @@ class Exchange:
         self._gathered: list[_Mailbox] = [SimpleQueue() for _ in range(self.size)]
         self._waiting: dict[int, _Mailbox] = {}
         self._stopped = False
+        self._awaited = 0  # the messages that the present all-gather still lacks
 
     def run(self, work: Callable[[], T]) -> T:
         """Call `work`, which may use the other methods from any thread. All ranks call this."""
         with ThreadPoolExecutor(1, "ckptreg") as pool:
             future = pool.submit(work)
+            future.add_done_callback(lambda _: self._posted.set())
             try:
                 self._swap_until(future.done)
             except RuntimeError as error:
@@ -102,13 +105,14 @@ class Exchange:
     def _swap_until(self, is_done: Callable[[], bool]) -> None:
         pause = 0.0
         while True:
-            self._posted.wait(pause)
+            # A rank that waits for the others is ready for their next round, and lets them pause.
+            self._posted.wait(0 if self._awaited > 0 or is_done() else pause)
             self._posted.clear()
             done, outgoing = is_done(), self._outgoing()
             busy = any(outgoing)
             flags = [[len(data), busy, done] for data in outgoing]
             sent = torch.tensor(flags, dtype=torch.int64, device=self._device)
-            dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self._group)
+            self._all_to_all(received := torch.empty_like(sent), sent, [], [])
             sizes, all_busy, all_done = received.T.tolist()
             if any(all_busy):
                 self._deliver(self._swap(outgoing, sizes))
@@ -119,7 +123,7 @@ class Exchange:
                 pause = min(max(2 * pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
     def _outgoing(self) -> list[bytes]:
-        budget = self._reply_bytes
+        budget = self.reply_bytes
         while self._requests and budget > 0:
             rank, request = self._requests.popleft()
             self._outbox.append((rank, self._answer(request)))
@@ -127,6 +131,7 @@ class Exchange:
         messages: list[list[Any]] = [[] for _ in range(self.size)]
         for _ in range(len(self._outbox)):
             rank, message = self._outbox.popleft()
+            self._awaited += isinstance(message, bytes)
             messages[rank].append(message)
         return [pickle.dumps(each) if each else b"" for each in messages]
 
@@ -144,8 +149,12 @@ class Exchange:
         outgoing.clear()
         sent = torch.frombuffer(joined, dtype=torch.uint8)[:-1].to(self._device)
         received = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
-        dist.all_to_all_single(received, sent, sizes, lengths, group=self._group)
+        self._all_to_all(received, sent, sizes, lengths)
         return [part.numpy().data for part in torch.split(received.cpu(), sizes)]
+
+    def _all_to_all(self, received: torch.Tensor, sent: torch.Tensor, *sizes: list[int]) -> None:
+        # torch's own function looks the group up when a call fails, and knows no private one.
+        self._group.alltoall_base(received, sent, *sizes, dist.AllToAllOptions()).wait()
 
     def _deliver(self, incoming: list[memoryview]) -> None:
         for rank, data in enumerate(incoming):
@@ -155,6 +164,7 @@ class Exchange:
                 elif isinstance(message, _Reply):
                     self._waiting.pop(message.ticket).put(message.data)
                 else:
+                    self._awaited -= 1
                     self._gathered[rank].put(message)
 
 
@@ -174,3 +184,10 @@ class RankMemory(Source):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._exchange.read_into(self.rank, self._index, offset, buffer)
+
+    def view(self, offset: int, size: int) -> memoryview | None:
+        """Return bytes without copying them, if they are in this rank's host memory."""
+        if self.rank != self._exchange.rank:
+            return None
+        data = self._exchange.exposed[self._index].data
+        return data.numpy()[offset : offset + size].data if data.is_cpu else None

@@ -20,6 +20,8 @@ from ckptreg.verify.scans import run_comparisons
 Loadable = Readable | Mapping[Any, Any]
 """A path, a `Checkpoint` or a state dict."""
 
+NOT_IN_GROUP = "This rank is not in the group that it was given."
+
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
@@ -30,7 +32,7 @@ def ranks_of(group: Any, no_dist: bool = False) -> Collective:
     if no_dist or not is_distributed():
         return Collective(0, 1, lambda item: [item])
     if dist.get_rank(group) < 0:
-        raise OptionError("This rank is not in the group that it was given.")
+        raise OptionError(NOT_IN_GROUP)
     return Collective.of_group(group)
 
 
@@ -43,8 +45,8 @@ def device_of(kind: str) -> torch.device:
 
 def device_types(group: Any) -> list[str]:
     """List the device types whose tensors a process group can send."""
-    backend = str(dist.get_backend(group))
-    if backend == "gloo":  # it takes CUDA tensors too, but only by way of the CPU
+    # gloo takes CUDA tensors too, but only by way of the CPU.
+    if isinstance(group, dist.ProcessGroupGloo) or str(dist.get_backend(group)) == "gloo":
         return ["cpu"]
     return [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
 

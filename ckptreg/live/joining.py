@@ -1,7 +1,5 @@
 """Joining the ranks' checkpoints into one, which is the same on each rank down to key order."""
 
-import io
-import pickle
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
@@ -13,8 +11,9 @@ from zlib_ng.zlib_ng import crc32
 from ckptreg.checkpoint import Checkpoint, Optimizer, identical_views, trees
 from ckptreg.errors import OptionError, some
 from ckptreg.live.exchange import Exchange, RankMemory
+from ckptreg.live.pickling import Pickler, Unpickler
 from ckptreg.notes import Note
-from ckptreg.tensor import Box, Shard, Slice, Source, Tensor, Window, innermost
+from ckptreg.tensor import Box, Shard, Slice, Tensor, Window, innermost
 from ckptreg.tensor.gather import Gatherer, bytes_of
 from ckptreg.tensor.leaves import RankShards
 from ckptreg.tensor.torch_bridge import TorchStorage, synchronize
@@ -26,21 +25,12 @@ def describe(checkpoint: Checkpoint, exchange: Exchange, block_bytes: int) -> by
 
     CRC32s follow, which tell whether ordinary tensors agree.
     """
-    indices: dict[Source, int] = {}
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, node: Any) -> tuple[int, int] | None:
-            if isinstance(node, TorchStorage):
-                return indices.setdefault(node, len(indices)), node.size
-            return None
-
-    pickler = Pickler(stream := io.BytesIO())
-    pickler.dump(checkpoint)
-    synchronize(source.device for source in indices if isinstance(source, TorchStorage))
+    (pickler := Pickler()).dump(checkpoint)
+    synchronize(storage.device for storage in pickler.storages)
     gatherer = Gatherer(block_bytes)
     pickler.dump([(t, _crc32_of(t, gatherer)) for _, t in checkpoint.tensors() if _is_in_memory(t)])
-    exchange.exposed[:] = indices
-    return stream.getvalue()
+    exchange.exposed[:] = pickler.storages
+    return pickler.stream.getvalue()
 
 
 def _is_in_memory(tensor: Tensor) -> bool:
@@ -56,22 +46,12 @@ def _crc32_of(tensor: Tensor, gatherer: Gatherer) -> int:
     return total
 
 
-class _Unpickler(pickle.Unpickler):
-    """Unpickles what the ranks of this job have sent. It must never be given a file."""
-
-    def __init__(self, description: bytes, rank: int, exchange: Exchange) -> None:
-        super().__init__(io.BytesIO(description))
-        self._memory = cache(partial(RankMemory, exchange, rank))  # one object for a tie
-
-    def persistent_load(self, reference: tuple[int, int]) -> RankMemory:
-        return self._memory(*reference)
-
-
 def joined(descriptions: Sequence[bytes], exchange: Exchange) -> Checkpoint:
     checkpoints: list[Checkpoint] = []
     sums: dict[Tensor, int] = {}
     for rank, description in enumerate(descriptions):
-        unpickler = _Unpickler(description, rank, exchange)
+        memory = cache(partial(RankMemory, exchange, rank))  # one object for a tie
+        unpickler = Unpickler(description, memory)
         checkpoints.append(unpickler.load())
         sums.update(unpickler.load())
     return _Joiner(sums).checkpoint(checkpoints)

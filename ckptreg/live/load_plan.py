@@ -31,6 +31,9 @@ class Fill:
         return self.tensor.nbytes
 
     def blocks(self, block_bytes: int) -> Iterator["Fill"]:
+        if 0 < self.nbytes <= block_bytes:
+            yield Fill(self.tensor, self.target.detach())
+            return
         for band in Box.whole(self.tensor.shape).bands(block_bytes // self.tensor.dtype.itemsize):
             yield Fill(self.tensor.region(band), self.target.detach()[band.slices])
 

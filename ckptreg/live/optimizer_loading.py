@@ -179,7 +179,7 @@ class _Loader:
             if is_elementwise(slot, first, shards.shape):
                 dtype = kind.slot_dtype(parameter, old)
                 is_reusable = is_elementwise(slot, old, parameter.shape) and old.dtype == dtype
-                slots[slot] = old if is_reusable else torch.zeros_like(parameter, dtype=dtype)
+                slots[slot] = old if is_reusable else _new_slot(parameter, dtype, shards)
                 self._fill(parameter, slot, [state[slot] for state in states], slots[slot])
             elif is_scalar:
                 if not all(trees.same(first, state[slot]) for state in states):
@@ -223,6 +223,12 @@ class _Loader:
         """Plan to fill `target` with the saved value of each of the parameter's members."""
         for member, value in zip(self.live.members(parameter), values, strict=True):
             self.plan.fill(f"optim/{member.names[0]}/{slot}", value, member.shards_in(target))
+
+
+def _new_slot(parameter: torch.Tensor, dtype: torch.dtype, shards: LocalShards) -> torch.Tensor:
+    """Make a slot to be filled. Only a flat parameter has padding, which no fill covers."""
+    make = torch.empty_like if shards.flat_order is None else torch.zeros_like
+    return make(parameter, dtype=dtype)
 
 
 def _is_factor(slot: Sequence[int], shape: Sequence[int]) -> bool:

@@ -2,32 +2,32 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from ckptreg.checkpoint import Checkpoint, trees
 from ckptreg.checkpoint.packing import MODEL_KEYS
 from ckptreg.checkpoint.torch_trees import lazy_tree
-from ckptreg.engine.executors.collective import Collective
 from ckptreg.engine.settings import take_settings
-from ckptreg.engine.steps import Copy
-from ckptreg.engine.worker import Step
 from ckptreg.errors import OptionError
 from ckptreg.live import job
-from ckptreg.live.exchange import Exchange, RankMemory
+from ckptreg.live.exchange import Exchange
 from ckptreg.live.fsdp1 import is_wrapper
 from ckptreg.live.joining import describe, joined
 from ckptreg.live.model import LiveModel
 from ckptreg.live.optimizer import LiveOptimizer
+from ckptreg.live.owners import Owners
+from ckptreg.live.writing import has_rank_shards
 from ckptreg.pipeline.convert import convert
 from ckptreg.pipeline.report import Report
 from ckptreg.reading.opening import Readable
 from ckptreg.reading.rules import read
 from ckptreg.storage.location import PathLike
-from ckptreg.tensor import Box, RankShards, Tensor, Window, innermost
+from ckptreg.tensor import RankShards, Tensor, innermost
 from ckptreg.tensor.local_shards import (
     LocalShards,
     from_local_shards,
@@ -36,16 +36,26 @@ from ckptreg.tensor.local_shards import (
 )
 from ckptreg.wording import as_function
 
+OwnState = Readable | BaseException
+"""This rank's part of a write, or the error that it met and that the other ranks must hear of."""
 
-def checkpoint_for_write(state: Mapping[Any, Any], group: Any) -> Checkpoint:
-    """Call `checkpoint_of`. In a collective write, a failure is also sent to the other ranks."""
+
+def own_state(state: Readable | Mapping[Any, Any], group: Any) -> tuple[OwnState, Any]:
+    """Describe this rank's state, and find the group that writes it, or None if no other does."""
+    own: OwnState
     try:
-        return checkpoint_of(state)
-    except Exception:
-        if group is None and not any(_is_spread(node) for _, node in trees.walk(dict(state))):
-            raise
-        with job.ranks_of(group).session():
-            raise
+        own = checkpoint_of(state) if isinstance(state, Mapping) else state
+        is_spread = has_rank_shards(own)
+    except Exception as error:
+        nodes = trees.walk(dict(state)) if isinstance(state, Mapping) else ()
+        own, is_spread = error, any(_is_spread(node) for _, node in nodes)
+    if group is None and not is_spread:
+        return own, None
+    if not job.is_distributed():
+        return OptionError("A collective write needs torch.distributed to be initialised."), None
+    if dist.get_rank(group) < 0:
+        return OptionError(job.NOT_IN_GROUP), None
+    return own, dist.group.WORLD if group is None else group
 
 
 def _is_spread(node: Any) -> bool:
@@ -95,45 +105,34 @@ def checkpoint_of(state: Mapping[Any, Any]) -> Checkpoint:
     return Checkpoint.from_tree(lazy_tree(tree), main, optimizers.get(main or ()))
 
 
-def write_together(
-    source: Readable, place: PathLike, group: Any, options: Mapping[str, Any]
+@as_function("write")
+def write_from_ranks(
+    own: OwnState, dst: PathLike, group: Any, arguments: Mapping[str, Any]
 ) -> Report:
-    """Write the checkpoint that the ranks' sources make up. `options` are those of `convert`."""
-    with job.ranks_of(group).session():
-        if not job.is_distributed() or options.get("executor"):
-            raise OptionError("A collective write needs torch.distributed, and takes no executor.")
-        settings = take_settings(dict(options))
-        own, dst = read(source), os.fspath(place)
-    exchange = Exchange(group, settings.block_bytes * settings.workers // 2)
-    ranks = _Owners(exchange.rank, exchange.size, exchange.all_gather)
+    """Write the checkpoint that the ranks' states make up. `arguments` are those of `convert`."""
+    if group is None:
+        return convert(_checkpoint(own), dst, **arguments)
+    exchange = Exchange(group)
+    ranks = Owners(exchange)
 
     @as_function("write")  # it runs in a thread of its own
     def work() -> Report:
         with ranks.session():
-            ranks.require_same("the destination", dst)
-            description = describe(own, exchange, settings.block_bytes)
+            checkpoint = read(_checkpoint(own))
+            if arguments.get("executor"):
+                raise OptionError("A collective write takes no executor.")
+            settings = take_settings(dict(arguments))
+            exchange.reply_bytes = settings.block_bytes * settings.workers // 2
+            ranks.require_same("the destination", os.fspath(dst))
+            description = describe(checkpoint, exchange, settings.block_bytes)
         with ranks.session():
             whole = joined(exchange.all_gather(description), exchange)
-            return convert(whole, dst, **{**options, "executor": ranks})
+            return convert(whole, dst, **{**arguments, "executor": ranks})
 
     return exchange.run(work)
 
 
-class _Owners(Collective):
-    def own_steps(self, steps: Sequence[Step]) -> Sequence[int]:
-        owners = [
-            _owner(s.tensor, s.box, i) if isinstance(s, Copy) else None for i, s in enumerate(steps)
-        ]
-        free = [index for index, owner in enumerate(owners) if owner is None]
-        mine = [free[index] for index in super().own_steps([steps[index] for index in free])]
-        return sorted([*mine, *(index for index, owner in enumerate(owners) if owner == self.rank)])
-
-
-def _owner(tensor: Tensor, box: Box, turn: int) -> int | None:
-    """Find the rank that holds most of a box. Ranks that hold as much take turns."""
-    while parts := list(tensor.input_boxes(box)):
-        most = max(part.numel for _, part in parts)
-        largest = [pair for pair in parts if pair[1].numel == most]
-        tensor, box = largest[turn % len(largest)]
-    source = tensor.source if isinstance(tensor, Window) else None
-    return source.rank if isinstance(source, RankMemory) else None
+def _checkpoint(own: OwnState) -> Readable:
+    if isinstance(own, BaseException):
+        raise own
+    return own

@@ -14,6 +14,8 @@ from ckptreg.tensor import innermost
 from ckptreg.tensor.leaves import RankShards
 from ckptreg.wording import as_function
 
+_OF_CONVERT = {"layout", "rules", "transforms", "like", "dry_run", *RunOptions.__annotations__}
+
 
 @as_function("write")
 def write(
@@ -35,20 +37,24 @@ def write(
     If any tensor is distributed, or a `group` is given, every rank of that group (by default the
     world) must make the same call. Otherwise no other rank is involved.
     """
-    if isinstance(checkpoint, Mapping):
-        from ckptreg.live.saving import checkpoint_for_write
+    options |= {"layout": layout, "rules": rules, "transforms": transforms, "like": like}
+    arguments = convert_arguments(fmt, {**options, "dry_run": dry_run})
+    if group is None and not isinstance(checkpoint, Mapping) and not has_rank_shards(checkpoint):
+        return convert(checkpoint, dst, **arguments)
+    from ckptreg.live.saving import own_state, write_from_ranks
 
-        checkpoint = checkpoint_for_write(checkpoint, group)
-    run = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
-    run |= {"dst_fmt": fmt, "dst_options": options, "layout": layout, "rules": rules}
-    run |= {"transforms": transforms, "like": like, "dry_run": dry_run}
-    if group is None and not _is_distributed(checkpoint):
-        return convert(checkpoint, dst, **run)
-    from ckptreg.live.saving import write_together
-
-    return write_together(checkpoint, dst, group, run)
+    own, group = own_state(checkpoint, group)
+    return write_from_ranks(own, dst, group, arguments)
 
 
-def _is_distributed(checkpoint: Readable) -> bool:
+def convert_arguments(fmt: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Sort the keywords of `write` into those of `convert` and those of the format's writer."""
+    arguments = {key: value for key, value in options.items() if key in _OF_CONVERT}
+    of_writer = {key: value for key, value in options.items() if key not in _OF_CONVERT}
+    transforms = list(options.get("transforms", ()))
+    return {**arguments, "transforms": transforms, "dst_fmt": fmt, "dst_options": of_writer}
+
+
+def has_rank_shards(checkpoint: Readable) -> bool:
     tensors = checkpoint.tensors() if isinstance(checkpoint, Checkpoint) else ()
     return any(isinstance(innermost(tensor), RankShards) for _, tensor in tensors)

@@ -176,7 +176,14 @@ def a_subgroup_saves_and_loads_by_itself(folder):
         [shard] = state["w"].local_shards()
         assert_same_tree(shard.tensor, arange(5, 2).chunk(2)[dist.get_rank() - 2])
         ckptreg.write(state, folder / "out.pt", "fsdp-full", group=half.get_group(), model_key="")
-        assert_same_tree(load_full(folder / "out.pt"), {"w": arange(5, 2)})
+        writer = ckptreg.StorageWriter(folder / "dcp.pt", "fsdp-full", model_key="")
+        dcp.save(state, storage_writer=writer, process_group=half.get_group())
+        later = folder / "async.pt"
+        ckptreg.async_write(
+            state, later, "fsdp-full", group=half.get_group(), model_key=""
+        ).result()
+        for name in "out.pt", "dcp.pt", "async.pt":
+            assert_same_tree(load_full(folder / name), {"w": arange(5, 2)})
 
 
 @check

@@ -67,10 +67,15 @@ class Collective(Executor):
         """Return the indices of this rank's steps. Override it to tie steps to certain ranks."""
         return partition(steps, self.size)[self.rank]
 
+    def local_step(self, step: Step) -> Step:
+        """Return what this rank runs for one of its steps. Override it to take a shortcut."""
+        return step
+
     def run(self, steps: Sequence[Step], budget: Budget) -> Finished:
         def mine() -> Finished:
             own = self.own_steps(steps)
-            with closing(Threads().run([steps[index] for index in own], budget)) as finished:
+            local = [self.local_step(steps[index]) for index in own]
+            with closing(Threads().run(local, budget)) as finished:
                 for task, outcome in finished:
                     yield [own[index] for index in task], outcome
 
