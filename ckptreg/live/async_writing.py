@@ -1,8 +1,10 @@
 """`ckptreg.async_write`: the caller's thread copies the state, and another writes the copy."""
 
+import os
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from functools import cache, partial
 from typing import Any
 from uuid import uuid4
 from weakref import WeakKeyDictionary
@@ -11,16 +13,19 @@ from ckptreg.checkpoint import trees
 from ckptreg.live import job
 from ckptreg.live.background import WRITING_THREAD, private_group
 from ckptreg.live.pickling import Pickler, Unpickler
-from ckptreg.live.saving import OwnState, own_state, write_from_ranks
+from ckptreg.live.saving import OwnState, failing, own_state, write_from_ranks
 from ckptreg.live.staging import StagingBuffer
 from ckptreg.live.writing import convert_arguments
 from ckptreg.pipeline.report import Report, logger
 from ckptreg.reading.opening import Readable
 from ckptreg.storage.location import PathLike
+from ckptreg.tensor.torch_bridge import TorchStorage
 from ckptreg.wording import printable
 
 _buffer, _turn = StagingBuffer(), threading.Lock()
 _private_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_last_write: list[Future[Report]] = []
+os.register_at_fork(after_in_child=_last_write.clear)  # no thread would end it there
 
 
 def async_write(
@@ -37,26 +42,19 @@ def async_write(
     report, or raises any rank's failure on every rank.
     """
     with _turn:
-        _wait_for_last_write()
+        wait(_last_write)
         own, group = own_state(state, group)
         private = None if group is None else _private_group_of(group)
-        arguments: dict[str, Any] = {}
         try:
             arguments = trees.map_leaves(convert_arguments(fmt, options), lambda leaf: leaf)
-            own = own if isinstance(own, BaseException) else _snapshot(own)
+            copy = _snapshot(own())
         except BaseException as error:
-            own = error  # the other ranks are waiting to hear from this one
-        future = _in_background(lambda: write_from_ranks(own, dst, private, arguments))
-    if isinstance(own, KeyboardInterrupt | SystemExit):
-        raise own
-    return future
-
-
-def _wait_for_last_write() -> None:
-    for thread in threading.enumerate():
-        # A future's callback runs in that thread, once the write is over.
-        if thread.name == WRITING_THREAD and thread is not threading.current_thread():
-            thread.join()
+            # The other ranks are waiting to hear from this one.
+            future = _in_background(partial(write_from_ranks, failing(error), dst, private, {}))
+            if not isinstance(error, Exception):
+                raise
+            return future
+        return _in_background(partial(write_from_ranks, copy, dst, private, arguments))
 
 
 def _private_group_of(group: Any) -> Any:
@@ -67,11 +65,11 @@ def _private_group_of(group: Any) -> Any:
 
 
 def _snapshot(checkpoint: Readable) -> OwnState:
-    """Return a copy that shares nothing with the job. Tensors in files stay where they are."""
+    """Copy all that the job could change. The copy is put together later, in the background."""
     (pickler := Pickler()).dump(checkpoint)
     copies = _buffer.copies_of(list(pickler.storages))
-    copy: Readable = Unpickler(pickler.stream.getvalue(), lambda index, _: copies[index]).load()
-    return copy
+    storage = cache(lambda index, _: TorchStorage(copies[index].untyped_storage()))
+    return Unpickler(pickler.stream.getvalue(), storage).load
 
 
 def _in_background(write: Callable[[], Report]) -> Future[Report]:
@@ -88,4 +86,5 @@ def _in_background(write: Callable[[], Report]) -> Future[Report]:
     future: Future[Report] = Future()
     future.set_running_or_notify_cancel()  # one rank cannot cancel what all have begun
     threading.Thread(target=run, name=WRITING_THREAD, daemon=False).start()
+    _last_write[:] = [future]
     return future

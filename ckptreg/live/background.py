@@ -5,6 +5,7 @@ import threading
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.distributed_c10d import _get_default_store
 
@@ -19,14 +20,15 @@ def private_group(name: str, rank: int, size: int) -> Any:
     not made by `new_group`, which needs every rank of the world, and renumbers the job's later
     groups. Since torch does not know of it, it also outlives `destroy_process_group`.
     """
-    store = dist.PrefixStore(f"ckptreg/{name}", _get_default_store())
+    store = PrefixStore(f"ckptreg/{name}", _get_default_store())
     return dist.ProcessGroupGloo(store, rank, size, default_pg_timeout)
 
 
 def _finish_writes() -> None:
-    for thread in threading.enumerate():
-        if thread.name.startswith((WRITING_THREAD, _DCP_THREAD)):
-            thread.join()
+    names = WRITING_THREAD, _DCP_THREAD
+    # A future's callback may begin another write.
+    while writing := [each for each in threading.enumerate() if each.name.startswith(names)]:
+        writing[0].join()
 
 
 # Thread pools refuse new work from their own exit hook on, which runs long before those of

@@ -2,7 +2,7 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -36,26 +36,35 @@ from ckptreg.tensor.local_shards import (
 )
 from ckptreg.wording import as_function
 
-OwnState = Readable | BaseException
-"""This rank's part of a write, or the error that it met and that the other ranks must hear of."""
+OwnState = Callable[[], Readable]
+"""Gives this rank's part of a write. It is called where every rank hears of its error."""
 
 
 def own_state(state: Readable | Mapping[Any, Any], group: Any) -> tuple[OwnState, Any]:
     """Describe this rank's state, and find the group that writes it, or None if no other does."""
     own: OwnState
     try:
-        own = checkpoint_of(state) if isinstance(state, Mapping) else state
-        is_spread = has_rank_shards(own)
+        checkpoint = checkpoint_of(state) if isinstance(state, Mapping) else state
+        own, is_spread = (lambda: checkpoint), has_rank_shards(checkpoint)
     except Exception as error:
         nodes = trees.walk(dict(state)) if isinstance(state, Mapping) else ()
-        own, is_spread = error, any(_is_spread(node) for _, node in nodes)
+        own, is_spread = failing(error), any(_is_spread(node) for _, node in nodes)
     if group is None and not is_spread:
         return own, None
     if not job.is_distributed():
-        return OptionError("A collective write needs torch.distributed to be initialised."), None
+        return failing(OptionError("A collective write needs torch.distributed.")), None
     if dist.get_rank(group) < 0:
-        return OptionError(job.NOT_IN_GROUP), None
+        return failing(OptionError(job.NOT_IN_GROUP)), None
     return own, dist.group.WORLD if group is None else group
+
+
+def failing(error: BaseException) -> OwnState:
+    """Keep an error until the other ranks can be told of it."""
+
+    def fail() -> Readable:
+        raise error
+
+    return fail
 
 
 def _is_spread(node: Any) -> bool:
@@ -111,14 +120,14 @@ def write_from_ranks(
 ) -> Report:
     """Write the checkpoint that the ranks' states make up. `arguments` are those of `convert`."""
     if group is None:
-        return convert(_checkpoint(own), dst, **arguments)
+        return convert(own(), dst, **arguments)
     exchange = Exchange(group)
     ranks = Owners(exchange)
 
     @as_function("write")  # it runs in a thread of its own
     def work() -> Report:
         with ranks.session():
-            checkpoint = read(_checkpoint(own))
+            checkpoint = read(own())
             if arguments.get("executor"):
                 raise OptionError("A collective write takes no executor.")
             settings = take_settings(dict(arguments))
@@ -130,9 +139,3 @@ def write_from_ranks(
             return convert(whole, dst, **{**arguments, "executor": ranks})
 
     return exchange.run(work)
-
-
-def _checkpoint(own: OwnState) -> Readable:
-    if isinstance(own, BaseException):
-        raise own
-    return own

@@ -9,6 +9,7 @@ import io
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 from uuid import uuid4
 
@@ -25,7 +26,7 @@ from ckptreg.containers.torch_save import load_torch_save
 from ckptreg.errors import OptionError
 from ckptreg.live import job
 from ckptreg.live.background import private_group
-from ckptreg.live.saving import OwnState, write_from_ranks
+from ckptreg.live.saving import write_from_ranks
 from ckptreg.live.writing import convert_arguments
 from ckptreg.pipeline.report import Report
 from ckptreg.storage.location import PathLike
@@ -85,11 +86,7 @@ class StorageWriter(storage.StorageWriter):
 
     def write_data(self, plan: SavePlan, planner: Any) -> Future[list[storage.WriteResult]]:
         group = self._connect(plan.storage_data, planner)
-        own: OwnState
-        try:
-            own = _checkpoint_of(self._local_plan, planner)
-        except Exception as error:
-            own = error
+        own = partial(_checkpoint_of, self._local_plan, planner)
         assert self._dst is not None
         self.report = write_from_ranks(own, self._dst, group, self._arguments)
         done: Future[list[storage.WriteResult]] = Future()

@@ -1,6 +1,8 @@
 """Saving and loading inside a job, in turn with `torch.distributed.checkpoint` on the same ranks.
 
 The state is a Llama-shaped fp32 model under FSDP2, with Adam's moments: 1 GB on 2 gloo ranks.
+Both sides write a file for each rank and sync it, and load `dcp.save`'s output from a warm cache
+into a fresh optimizer. A first round is not counted: it has the imports, and the new buffer.
 """
 
 import argparse

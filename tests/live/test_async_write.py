@@ -99,8 +99,8 @@ def test_the_buffer_is_reused_and_grows():
     for length in 100, 100, 50, 1000:
         values = arange(length) + len(places)
         [copy] = buffer.copies_of([TorchStorage(values.untyped_storage())])
-        assert copy.read() == values.numpy().tobytes()
-        places.append(copy.data.data_ptr())
+        assert copy.numpy().tobytes() == values.numpy().tobytes()
+        places.append(copy.data_ptr())
     assert len(set(places[:3])) == 1
 
 
