@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 
 from ckptreg.checkpoint import trees
 from ckptreg.live import job
+from ckptreg.live.arguments import convert_arguments
 from ckptreg.live.background import WRITING_THREAD, private_group
 from ckptreg.live.pickling import Pickler, Unpickler
 from ckptreg.live.saving import OwnState, failing, own_state, write_from_ranks
 from ckptreg.live.staging import StagingBuffer
-from ckptreg.live.writing import convert_arguments
 from ckptreg.pipeline.report import Report, logger
 from ckptreg.reading.opening import Readable
 from ckptreg.storage.location import PathLike

@@ -15,13 +15,13 @@ from ckptreg.checkpoint.torch_trees import lazy_tree
 from ckptreg.engine.settings import take_settings
 from ckptreg.errors import OptionError
 from ckptreg.live import job
+from ckptreg.live.arguments import has_rank_shards
 from ckptreg.live.exchange import Exchange
 from ckptreg.live.fsdp1 import is_wrapper
 from ckptreg.live.joining import describe, joined
 from ckptreg.live.model import LiveModel
 from ckptreg.live.optimizer import LiveOptimizer
 from ckptreg.live.owners import Owners
-from ckptreg.live.writing import has_rank_shards
 from ckptreg.pipeline.convert import convert
 from ckptreg.pipeline.report import Report
 from ckptreg.reading.opening import Readable

@@ -25,9 +25,9 @@ from ckptreg.checkpoint import Checkpoint, trees
 from ckptreg.containers.torch_save import load_torch_save
 from ckptreg.errors import OptionError
 from ckptreg.live import job
+from ckptreg.live.arguments import convert_arguments
 from ckptreg.live.background import private_group
 from ckptreg.live.saving import write_from_ranks
-from ckptreg.live.writing import convert_arguments
 from ckptreg.pipeline.report import Report
 from ckptreg.storage.location import PathLike
 from ckptreg.tensor import Box, Memory

@@ -3,18 +3,15 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ckptreg.checkpoint import Checkpoint, Transform
-from ckptreg.pipeline.convert import RunOptions, convert
+from ckptreg.checkpoint import Transform
+from ckptreg.live.arguments import convert_arguments, has_rank_shards
+from ckptreg.pipeline.convert import convert
 from ckptreg.pipeline.report import Report
 from ckptreg.pipeline.request import LayoutLike
 from ckptreg.reading.opening import Readable
 from ckptreg.reading.rules import RulesLike
 from ckptreg.storage.location import PathLike
-from ckptreg.tensor import innermost
-from ckptreg.tensor.leaves import RankShards
 from ckptreg.wording import as_function
-
-_OF_CONVERT = {"layout", "rules", "transforms", "like", "dry_run", *RunOptions.__annotations__}
 
 
 @as_function("write")
@@ -45,16 +42,3 @@ def write(
 
     own, group = own_state(checkpoint, group)
     return write_from_ranks(own, dst, group, arguments)
-
-
-def convert_arguments(fmt: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Sort the keywords of `write` into those of `convert` and those of the format's writer."""
-    arguments = {key: value for key, value in options.items() if key in _OF_CONVERT}
-    of_writer = {key: value for key, value in options.items() if key not in _OF_CONVERT}
-    transforms = list(options.get("transforms", ()))
-    return {**arguments, "transforms": transforms, "dst_fmt": fmt, "dst_options": of_writer}
-
-
-def has_rank_shards(checkpoint: Readable) -> bool:
-    tensors = checkpoint.tensors() if isinstance(checkpoint, Checkpoint) else ()
-    return any(isinstance(innermost(tensor), RankShards) for _, tensor in tensors)
