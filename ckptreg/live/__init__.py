@@ -1,1 +1,1 @@
-"""Loading into running torch jobs, and saving from them. All but `writing` and `arguments` import torch."""
+"""Loading into running torch jobs, and saving from them. Importing `writing` needs no torch."""
