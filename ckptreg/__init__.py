@@ -22,9 +22,11 @@ if TYPE_CHECKING:
     )
     from ckptreg.hookspecs import hookimpl as hookimpl
     from ckptreg.layout import Layout as Layout
+    from ckptreg.live.async_writing import async_write as async_write
     from ckptreg.live.distributing import distributed_state_dict as distributed_state_dict
     from ckptreg.live.loading import load_into as load_into
     from ckptreg.live.storage_reader import StorageReader as StorageReader
+    from ckptreg.live.storage_writer import StorageWriter as StorageWriter
     from ckptreg.live.writing import write as write
     from ckptreg.pipeline.average import average as average
     from ckptreg.pipeline.convert import convert as convert
@@ -54,7 +56,9 @@ _HOMES = {
     "Optimizer": "checkpoint.optimizer",
     "Report": "pipeline.report",
     "StorageReader": "live.storage_reader",
+    "StorageWriter": "live.storage_writer",
     "Tensor": "tensor.lazy",
+    "async_write": "live.async_writing",
     "average": "pipeline.average",
     "check": "verify.check",
     "convert": "pipeline.convert",

@@ -85,7 +85,8 @@ def _dtensor_parts(tensor: Any) -> list[Part]:
                 f"A DTensor is placed as {placement!r}, so no rank holds its values. "
                 "Redistribute it to Shard or Replicate."
             )
-    local = tensor.detach().to_local()
+    with torch.no_grad():  # any operation on the DTensor itself is slow, `detach` too
+        local = tensor.to_local().detach()
     expected = tuple(map(length_of, held))
     if tuple(local.shape) != expected and (local.numel() or 0 not in expected):
         raise UnsupportedError(

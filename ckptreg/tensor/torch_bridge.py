@@ -16,14 +16,14 @@ class TorchStorage(Source):
     """The memory under a live tensor, on any device."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self._bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        self.data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         self._identity = (storage.device, storage.data_ptr(), storage.nbytes())
         self.size, self.name = storage.nbytes(), f"<tensor on {storage.device}>"
         self.device = storage.device
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if buffer:
-            part = self._bytes[offset : offset + len(buffer)]
+            part = self.data[offset : offset + len(buffer)]
             torch.frombuffer(buffer, dtype=torch.uint8).copy_(part)
 
     def __eq__(self, other: object) -> bool:
