@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ckptreg.checkpoint import Checkpoint, Transform
-from ckptreg.pipeline.convert import RunOptions, convert
+from ckptreg.checkpoint import Transform
+from ckptreg.live.arguments import convert_arguments, has_rank_shards
+from ckptreg.pipeline.convert import convert
 from ckptreg.pipeline.report import Report
 from ckptreg.pipeline.request import LayoutLike
 from ckptreg.reading.opening import Readable
 from ckptreg.reading.rules import RulesLike
 from ckptreg.storage.location import PathLike
-from ckptreg.tensor import innermost
-from ckptreg.tensor.leaves import RankShards
 from ckptreg.wording import as_function
 
 
@@ -35,20 +34,11 @@ def write(
     If any tensor is distributed, or a `group` is given, every rank of that group (by default the
     world) must make the same call. Otherwise no other rank is involved.
     """
-    if isinstance(checkpoint, Mapping):
-        from ckptreg.live.saving import checkpoint_for_write
+    options |= {"layout": layout, "rules": rules, "transforms": transforms, "like": like}
+    arguments = convert_arguments(fmt, {**options, "dry_run": dry_run})
+    if group is None and not isinstance(checkpoint, Mapping) and not has_rank_shards(checkpoint):
+        return convert(checkpoint, dst, **arguments)
+    from ckptreg.live.saving import own_state, write_from_ranks
 
-        checkpoint = checkpoint_for_write(checkpoint, group)
-    run = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
-    run |= {"dst_fmt": fmt, "dst_options": options, "layout": layout, "rules": rules}
-    run |= {"transforms": transforms, "like": like, "dry_run": dry_run}
-    if group is None and not _is_distributed(checkpoint):
-        return convert(checkpoint, dst, **run)
-    from ckptreg.live.saving import write_together
-
-    return write_together(checkpoint, dst, group, run)
-
-
-def _is_distributed(checkpoint: Readable) -> bool:
-    tensors = checkpoint.tensors() if isinstance(checkpoint, Checkpoint) else ()
-    return any(isinstance(innermost(tensor), RankShards) for _, tensor in tensors)
+    own, group = own_state(checkpoint, group)
+    return write_from_ranks(own, dst, group, arguments)
