@@ -36,6 +36,9 @@ METHODS = {
 }
 # Keywords that a released function gained. Each has a line of its own, so that no line changes.
 ADDED_KEYWORDS = {ckptreg.diff: ("by_error",)}
+# Likewise, these get lines of their own, so that the released lines stay as they are.
+ADDED_SPELLINGS = ("-f", "--force", "-j", "-n", "-o")
+ADDED_VALUES = {("deepspeed", "stage"): "0|"}
 
 
 def signature(function):
@@ -52,7 +55,10 @@ def library():
     for module in ckptreg, ckptreg.transforms, ckptreg.testing:
         for name in sorted(module.__all__):
             item = getattr(module, name)
-            has_arguments = inspect.isfunction(item) or item is ckptreg.StorageReader
+            has_arguments = inspect.isfunction(item) or item in (
+                ckptreg.StorageReader,
+                ckptreg.StorageWriter,
+            )
             yield f"{module.__name__}.{name}{signature(item) if has_arguments else ''}"
     for kind, names in METHODS.items():
         yield from (f"{kind.__name__}.{name}{signature(getattr(kind, name))}" for name in names)
@@ -72,11 +78,16 @@ def command_line():
     )
     for command in sorted(COMMANDS):
         for action in parser_of(command)._actions:
-            yield f"ckptreg {command} {' '.join(action.option_strings) or action.metavar}"
+            first = [flag for flag in action.option_strings if flag not in ADDED_SPELLINGS]
+            yield f"ckptreg {command} {' '.join(first) or action.metavar}"
+            yield from (f"    also {flag}" for flag in action.option_strings if flag not in first)
     for name, found in ckptreg.formats().items():
         for verb in "read", "write":
             for option in found.to_dict()[f"{verb}_options"] or ():
-                yield f"{name} -{verb[0]} {option['name']}={option['values']}"
+                later = ADDED_VALUES.get((name, option["name"]), "")
+                yield f"{name} -{verb[0]} {option['name']}={option['values'].removeprefix(later)}"
+                if later and option["values"].startswith(later):
+                    yield f"    also {later.rstrip('|')}"
 
 
 def surface():
