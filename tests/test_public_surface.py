@@ -4,6 +4,7 @@ After adding something, `python -m tests.test_public_surface > tests/public_surf
 """
 
 import inspect
+from collections import Counter
 from pathlib import Path
 
 import attrs
@@ -25,6 +26,7 @@ RESULTS = (
     *(Estimate, Note, Check, Fault, Diff, Mismatch, Digest, Format, Origin),
     ckptreg.Tensor,
 )
+PINNED = Path(__file__).parent / "public_surface.txt"
 METHODS = {
     ckptreg.Checkpoint: ("from_state_dict", "to_state_dict", "tensors"),
     ckptreg.Layout: ("parse", "from_fsdp_config"),
@@ -80,14 +82,16 @@ def command_line():
         for action in parser_of(command)._actions:
             first = [flag for flag in action.option_strings if flag not in ADDED_SPELLINGS]
             yield f"ckptreg {command} {' '.join(first) or action.metavar}"
-            yield from (f"    also {flag}" for flag in action.option_strings if flag not in first)
+            yield from (
+                f"ckptreg {command} {flag}" for flag in action.option_strings if flag not in first
+            )
     for name, found in ckptreg.formats().items():
         for verb in "read", "write":
             for option in found.to_dict()[f"{verb}_options"] or ():
                 later = ADDED_VALUES.get((name, option["name"]), "")
                 yield f"{name} -{verb[0]} {option['name']}={option['values'].removeprefix(later)}"
                 if later and option["values"].startswith(later):
-                    yield f"    also {later.rstrip('|')}"
+                    yield f"{name} -{verb[0]} {option['name']}={later.rstrip('|')}"
 
 
 def surface():
@@ -95,8 +99,10 @@ def surface():
 
 
 def test_the_surface_is_the_pinned_one():
-    assert surface() == (Path(__file__).parent / "public_surface.txt").read_text().splitlines()
+    assert sorted(surface()) == sorted(PINNED.read_text().splitlines())
 
 
 if __name__ == "__main__":
-    print("\n".join(surface()))
+    added = Counter(surface()) - Counter(PINNED.read_text().splitlines())
+    with PINNED.open("a") as file:
+        file.writelines(f"{line}\n" for line in added.elements())

@@ -111,7 +111,7 @@ ADVISED = {
     "convert run out --to hugingface": "Did you mean 'hf'?",
     "convert run out --dry_run": "Did you mean '--dry-run'?",
     "convert run out --layout dp=2,fsdp=2": "replicate=N,dp=M",
-    "convert zero out -w max_shard_size=5GB": "These formats have it: hf, ",
+    "convert zero out -w max_shard_size=5GB": "These formats have it: diffusers, hf, ",
     "inspct run": "Did you mean 'inspect'?",
 }
 
