@@ -1,6 +1,7 @@
 """How the next job loads what `convert` wrote."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterable
 
@@ -22,17 +23,24 @@ _LOADERS = {
     "hf-trainer": "trainer.train(resume_from_checkpoint={path})",
     "megatron": "Megatron's --load {word}",
     "metaseq": "metaseq's --restore-file, or torch.load(..., weights_only=False)",
-    "nanotron": "resume_checkpoint_path: {path} in nanotron's config",
-    "nemo": "NeMo's AutoResume, or restore_from for a .nemo file",
     "olmo-core": "trainer.load_checkpoint({path})",
     "orbax": "orbax.checkpoint.StandardCheckpointer().restore({absolute}, target)",
     "peft": "PeftModel.from_pretrained(model, {path})",
-    "physicsnemo": "PhysicsNeMo's load_checkpoint, or Module.from_checkpoint for a .mdlus file",
+    "physicsnemo": "PhysicsNeMo's load_checkpoint({path}, ...)",
     "safetensors": "safetensors.torch.load_file({file})",
     "sharded-tensor": "torch.load(..., weights_only=False), each rank its own files",
     "slime": "slime's --load {word}",
     "torchtune": "the checkpointer of a torchtune recipe",
-    "verl": "verl's trainer.resume_mode=resume_path trainer.resume_from_path={word}",
+    "verl": "verl's trainer.resume_mode=auto trainer.default_local_dir={word}",
+}
+# These formats write something else, which is loaded in another way, if the output has such a name.
+_LOADERS_BY_NAME = {
+    "physicsnemo": (r"(?i).*\.mdlus", "PhysicsNeMo's Module.from_checkpoint({path})"),
+    "slime": (r"iter_\d{7}", "slime's --load, from a run's folder whose tracker names this step"),
+    "verl": (
+        r".*global_step_\d+",
+        "verl's trainer.resume_mode=resume_path trainer.resume_from_path={word}",
+    ),
 }
 
 
@@ -46,6 +54,9 @@ def load_hint(report: Report, options: Iterable[str]) -> str:
         return f"Load it with ckptreg.read({report.dst!r})"
     is_remote = "://" in report.dst
     name = os.path.basename(report.dst.rstrip("/"))
+    pattern, other_loader = _LOADERS_BY_NAME.get(report.dst_fmt, (None, loader))
+    if pattern and re.fullmatch(pattern, name):
+        loader = other_loader
     path = name if is_remote else report.dst
     file = path if [*report.files] == [name] else _only_file(report, path, offer.item.suffixes)
     has_objects = any("weights_only=True refuses" in note.message for note in report.notes)

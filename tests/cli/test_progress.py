@@ -3,6 +3,7 @@
 import re
 import shlex
 import time
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -13,6 +14,7 @@ from ckptreg.engine.stages import begin_stage
 from tests.support.corpus import Case
 
 DCP = Case("dcp-fsdp2-world3").entry
+TRAINERS = Path(__file__).parents[1] / "trainers/folders"
 
 
 def test_a_log_gets_plain_lines_even_while_no_byte_moves(capsys, monkeypatch):
@@ -54,3 +56,19 @@ def test_the_last_line_has_a_call_that_loads_the_output(cli, tmp_path, monkeypat
     assert re.fullmatch(r"Wrote .* 32 tensors, [\d.]+ kB in 1 file, [\d.]+ s\.", written)
     loaded = eval(call, {"torch": torch, "safetensors": safetensors})
     assert "output.weight" in loaded.get("model", loaded)
+
+
+@pytest.mark.parametrize(
+    ("source", "how", "ending"),
+    [
+        ("verl/fsdp2", "out -r model=actor", "default_local_dir=out"),
+        ("verl/fsdp2", "global_step_2 -r model=actor", "resume_from_path=global_step_2"),
+        ("slime/run", "out", "--load out"),
+        ("slime/run", "iter_0000001", "whose tracker names this step"),
+        ("physicsnemo/run", "out", "load_checkpoint('out', ...)"),
+        ("physicsnemo/run", "a.mdlus", "Module.from_checkpoint('a.mdlus')"),
+    ],
+)
+def test_the_last_line_suits_the_kind_of_output(cli, tmp_path, monkeypatch, source, how, ending):
+    monkeypatch.chdir(tmp_path)
+    assert cli("convert", TRAINERS / source, *how.split()).out.rstrip().endswith(ending)
