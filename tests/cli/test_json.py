@@ -29,6 +29,7 @@ REPORT = {
     "seconds": float,
     "warnings": list,
     "nbytes": int,
+    "world_size": int,
 }
 ESTIMATE = dict.fromkeys(["read_bytes", "write_bytes", "files", "tasks", "peak_memory"], int)
 SHARD = {"rank": int, "offsets": list, "sizes": list}

@@ -43,7 +43,12 @@ def ask_in_this_process(monkeypatch):
     from ckptreg.pipeline.other_models.child.answers import answer
 
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")
-    monkeypatch.setattr(asking, "_ask", answer)
+    ask_child = asking._ask
+
+    def ask(question, *other_library):
+        return ask_child(question, *other_library) if other_library else answer(question)
+
+    monkeypatch.setattr(asking, "_ask", ask)
 
 
 def causal_types():
