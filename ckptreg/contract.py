@@ -62,7 +62,7 @@ class Reader(ABC):
         """Parse headers and say where the bytes lie. Read no tensor, unless it is tiny."""
 
 
-Slots = Literal["any", "elementwise", "masters"]
+Slots = Literal["any", "regrouped", "elementwise", "masters"]
 Adam = Literal["torch", "torch-by-key", "fused"]
 
 
@@ -94,13 +94,18 @@ class Abilities:
 
     # The writer sees to these itself. They tell users, and `ckptreg.testing`, what to expect.
     slots: Slots = "any"
-    """`elementwise`: the optimizer is keyed by name, each slot is a scalar or has its parameter's
-    shape, and a group may be reordered. `masters`: also as `with_masters` makes it, with one step
-    and the same slots for all."""
+    """`regrouped`: the optimizer is keyed by name, and gets the groups and the order that the job
+    builds. `elementwise`: it is keyed by name, each slot is a scalar or has its parameter's shape,
+    and a group may be reordered. `masters`: also as `with_masters` makes it, with one step and the
+    same slots for all."""
     empty_groups: bool = True
     """Whether a parameter group with no members is kept."""
+    optimizer_extra: bool = True
+    """Whether it keeps what an optimizer saved beside its state and groups, such as a loss scale."""
     adds: tuple[str, ...] = ()
     """Globs for the labels of what it makes up if the source lacks it, such as `extra/step`."""
+    scheduler_key: str | None = None
+    """The key of the extra state to which it moves the scheduler. None leaves it where it is."""
     names: str | None = None
     """A regular expression that each name must match. None is any."""
     even: bool = False

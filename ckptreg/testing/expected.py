@@ -15,6 +15,9 @@ def expect(source: Snapshot, can: Abilities, world_size: int) -> tuple[Snapshot,
         losses.append("the optimizer state")
     if kept.has_optimizer and can.slots == "masters":
         kept = _with_masters(kept)
+    if kept.optim_extra and not can.optimizer_extra:
+        kept = evolve(kept, optim_extra={})
+        losses.append("no place for the optimizer's")
     groups = [group for group in kept.param_groups if group["params"] or can.empty_groups]
     if len(groups) < len(kept.param_groups):
         kept = evolve(kept, param_groups=groups)
@@ -25,6 +28,9 @@ def expect(source: Snapshot, can: Abilities, world_size: int) -> tuple[Snapshot,
         if kept.extra or len(model) < len(kept.model):
             losses.append("the extra state")
         kept = evolve(kept, model=model, extra={})
+
+    if can.scheduler_key:
+        kept = _with_scheduler_at(kept, can.scheduler_key)
 
     ranks = kept.rank_state
     if ranks and not (can.rank_state and len(ranks) == world_size):
@@ -38,6 +44,13 @@ def additions(can: Abilities) -> tuple[str, ...]:
     """Return globs for the labels that a format may add. docs/optimizers.md lists Adam's."""
     keys = () if can.adam is None else FUSED_DEFAULTS if can.adam == "fused" else ADAMW_DEFAULTS
     return (*can.adds, *(f"param_groups/*/{key}" for key in keys))
+
+
+def _with_scheduler_at(source: Snapshot, key: str) -> Snapshot:
+    """Move the only scheduler, or of several the one under `lr_scheduler`."""
+    found = [k for k, v in source.extra.items() if isinstance(v, dict) and "last_epoch" in v]
+    moved = found if len(found) == 1 else {"lr_scheduler"}.intersection(found)
+    return evolve(source, extra={key if k in moved else k: v for k, v in source.extra.items()})
 
 
 def _with_masters(source: Snapshot) -> Snapshot:

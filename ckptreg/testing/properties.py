@@ -1,6 +1,6 @@
 """The properties that hold for any format and any chain of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import hypothesis
@@ -83,11 +83,14 @@ def chains(draw: st.DrawFn, *subjects: Subject) -> Case:
 def check_chain(fraction: float, *subjects: Subject) -> None:
     """Check that each output of a chain has equal bits, and exactly the declared losses."""
     __tracebackhide__ = True
-    for_all(chains(*subjects), _follow_route, fraction, subjects)
+    if any(subject.regroups for subject in subjects):
+        check_llama(*subjects)
+    else:
+        for_all(chains(*subjects), _follow_route, fraction, subjects)
 
 
-def _follow_route(case: Case) -> None:
-    with RoundTrip.of(case.snapshot, case.source) as trip:
+def _follow_route(case: Case, config: Mapping[str, Any] | None = None) -> None:
+    with RoundTrip.of(case.snapshot, case.source, config) as trip:
         for output in case.route:
             trip.convert(output)
 
@@ -104,15 +107,18 @@ def check_llama(*subjects: Subject) -> None:
 def check_training_state(subject: Subject) -> None:
     """Check each entry that a job resumes from. Chance would leave some of them undrawn."""
     __tracebackhide__ = True
-    trained = models.with_adam({"weight": (2,)}, {}, subject.dtype, {}).snapshot
-    bare = Snapshot(model={"weight": Bits.noise(subject.dtype, (2,), 0)})
-    sources = [evolve(bare, extra={key: value}) for key, value in STATE.items()]
+    trained = models.with_adam({"weight": (2,)}, {}, subject.dtype, {})
+    base = Snapshot(model={"weight": Bits.noise(subject.dtype, (2,), 0)})
+    if subject.regroups:  # such a trainer may save its state only beside an optimizer
+        trained = models.llama(subject.dtype)
+        base = trained.snapshot
+    sources = [evolve(base, extra={key: value}) for key, value in STATE.items()]
     if subject.dtype == "float32":
-        sources += [evolve(trained, extra={}), evolve(trained, extra=STATE)]
+        sources += [evolve(trained.snapshot, extra=extra) for extra in ({}, STATE)]
     for source in sources:
         case = Case(source, source.checkpoint(), [Output(subject, sidecar=False)])
         try:
-            _follow_route(case)
+            _follow_route(case, trained.config)
         except Exception as error:
             error.add_note(f"case={case}")
             raise

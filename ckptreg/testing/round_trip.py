@@ -48,6 +48,11 @@ class Subject:
         dtypes = self.can.dtypes
         return "float32" if dtypes is None or "float32" in dtypes else min(dtypes)
 
+    @property
+    def regroups(self) -> bool:
+        """Whether the optimizer gets its job's groups, which only a real model has."""
+        return self.can.slots == "regrouped"
+
     def __repr__(self) -> str:
         return f"{self.name} {self.write_options or ''}".strip()
 
@@ -118,6 +123,10 @@ class RoundTrip:
             family = self._model(self.checkpoint).family if self.config else None
             if not family or family.tables.keys().isdisjoint(can.conventions):
                 options.setdefault("names", "keep")
+        # Otherwise the writer asks transformers, which is slow to start and may be missing.
+        known = fields_dict(registry().writer(subject.name).item.Options)
+        if subject.regroups and self.config and "param_order" in known:
+            options.setdefault("param_order", list(self.expected.weights))
         report = convert(
             self.checkpoint,
             self.paths[-1],

@@ -61,7 +61,9 @@ class Suite:
         routes = [*pairs(tested, partners), *permutations(tested if names or all_pairs else (), 2)]
         # Damaging each file in every way would take a third of a run of all formats.
         damages = conformance.DAMAGES if names else conformance.DAMAGES[-1:]
-        checks = [check for name in tested for check in _own_checks(name, name in limits, damages)]
+        # The tests of a format that regroups turn to the Llama by themselves.
+        refusing = {name for name in tested if name in limits and not Subject(name).regroups}
+        checks = [each for name in tested for each in _own_checks(name, name in refusing, damages)]
         for route in dict.fromkeys(routes):
             subjects = list(map(Subject, route))
             if limits.keys().isdisjoint(route):

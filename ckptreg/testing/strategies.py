@@ -146,7 +146,10 @@ def snapshots(draw: st.DrawFn, *formats: Format) -> Snapshot:
         snapshot = draw(with_optimizer(snapshot, max(forms, key=get_args(Slots).index), kinds))
     if draw(st.booleans()):
         nested = values.trees(values.scalars | values.any_bits(kinds))
-        snapshot = evolve(snapshot, extra=draw(st.dictionaries(values.keys, nested, max_size=3)))
+        # What a format would make up has a meaning there, and gets a sound value below.
+        added = {label for can in abilities for label in can.adds}
+        keys = values.keys.filter(lambda key: f"extra/{key}" not in added)
+        snapshot = evolve(snapshot, extra=draw(st.dictionaries(keys, nested, max_size=3)))
     if draw(st.booleans()):
         snapshot = evolve(snapshot, extra=snapshot.extra | draw(training.states()))
     return snapshot

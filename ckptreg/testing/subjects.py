@@ -15,6 +15,8 @@ from ckptreg.testing.snapshot import Bits, Snapshot
 HUBS = ("dtensor", "deepspeed")
 """One gives shards on any mesh and the state of each rank, and one flat slices with masters."""
 
+_REGROUPS = "It builds the optimizer's groups from a real model, so it gets only a small Llama."
+
 
 class Limit(NamedTuple):
     """Why a format is not given generated checkpoints."""
@@ -44,6 +46,8 @@ def limit_of(name: str) -> Limit | None:
         return Limit("It is write-only.")
     if found.writer.abilities.adapter:
         return Limit("It needs a real model with a LoRA adapter.")
+    if Subject(name).regroups:
+        return Limit(_REGROUPS, True)
     return _probed(name, found.reader, found.writer)
 
 

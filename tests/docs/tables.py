@@ -17,7 +17,12 @@ LIMITS = {"deepseek-v3": _PREDICTION, "glm4-moe": _PREDICTION}
 LIMITS |= {"qwen3.5": _KERNELS, "qwen3.5-moe": _KERNELS}
 LIMITS |= {"phi3": "Not run in torchtitan or Meta's code, which take it for a Llama"}
 
-_SLOTS = {"any": "yes", "elementwise": "elementwise", "masters": "with masters"}
+_SLOTS = {
+    "any": "yes",
+    "regrouped": "regrouped",
+    "elementwise": "elementwise",
+    "masters": "with masters",
+}
 
 OPTIONS = """# Format options
 
@@ -37,9 +42,10 @@ the target cannot hold is dropped with a warning, and `--strict` turns that warn
 
 {table}
 
-- **Optimizer.** "Elementwise" means that each slot, such as `exp_avg`, must be a scalar or have
-  its parameter's shape. "With masters" means the same, and that the format keeps an fp32 [master
-  weight]({masters}) for each trained parameter.
+- **Optimizer.** "Regrouped" means that its parameters must have names, and get the groups and the
+  order of the trainer's job. "Elementwise" means that each slot, such as `exp_avg`, must be a
+  scalar or have its parameter's shape. "With masters" means the same, and that the format keeps an
+  fp32 [master weight]({masters}) for each trained parameter.
 - **Extra state** is all that a job saved beside the model and the optimizer, such as a scheduler
   or a step count.
 - **Rank state** differs from rank to rank, as random states do. A format that holds only extra

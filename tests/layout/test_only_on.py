@@ -14,6 +14,7 @@ from ckptreg.registry import registry
 from ckptreg.toolkit import OnlyOn, Rule, Split
 
 PER_RANK = ("dtensor", "sharded-tensor")
+ON_DCP = ("dcp", "megatron", "olmo-core")
 STAGES = {"a": {"pp": {"only_on": 0}}, "b": {"pp": {"only_on": 1}}, "*": {"pp": "replicate"}}
 
 
@@ -118,7 +119,7 @@ def test_dcp_keeps_stages_and_their_rules_for_the_same_size(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "fmt", sorted({each.item.name for each in registry().writers} - {"dcp", "megatron", *PER_RANK})
+    "fmt", sorted({each.item.name for each in registry().writers} - {*ON_DCP, *PER_RANK})
 )
 def test_other_writers_refuse(fmt, tmp_path):
     rules = {"a": {"tp": {"only_on": 1}}, "*": {"tp": 0}}

@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import tarfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import save_file
@@ -94,6 +96,40 @@ SAMPLES = {
 SHARDED = [name for name, sample in SAMPLES.items() if not sample.single]
 
 
+def stored(path):
+    return lambda folder, _: shutil.copytree(
+        Path(__file__).parents[1] / "trainers/folders" / path, folder
+    )
+
+
+def in_its_own_groups(folder, fmt):
+    ckptreg.write(Case("full-fsdp1").read(), folder, fmt, groups="keep", fsync=False)
+
+
+def as_nemo(folder, _):
+    folder.mkdir()
+    (settings := folder.with_name("model_config.yaml")).write_text("sample_rate: 16000\n")
+    with tarfile.open(folder / "model.nemo", "w") as tar:
+        tar.add(settings, settings.name)
+        tar.add(Case("full-fsdp1").entry, "model_weights.ckpt")
+
+
+# The formats above hold the parts of a trainer's folder, so a trainer gets only some of the cases.
+# Each has what makes its folder, and a file to damage.
+TRAINERS = {
+    "accelerate": (in_its_own_groups, "optimizer.bin"),
+    "diffusers": (stored("diffusers/dreambooth/checkpoint-3/unet"), "*.safetensors"),
+    "hf-trainer": (in_its_own_groups, "optimizer.pt"),
+    "nanotron": (stored("nanotron/run"), "optimizer_pp-1*.pt"),
+    "nemo": (as_nemo, "*.nemo"),
+    "olmo-core": (stored("olmo_core/step2"), "rank0.pt"),
+    "physicsnemo": (stored("physicsnemo/run"), "*.2.mdlus"),
+    "slime": (stored("slime/run"), "optimizer/*.distcp"),
+    "torchtune": (stored("torchtune/full"), "recipe_state.pt"),
+    "verl": (stored("verl/fsdp"), "optim_*.pt"),
+}
+
+
 class RoundTrip:
     """A copy of a sample, to be changed and converted."""
 
@@ -153,7 +189,7 @@ def on(names):
 def test_every_format_has_a_sample():
     readers = [offer.item for offer in registry().readers]
     bundled = {each.name for each in readers if each.__module__.startswith("ckptreg_plugins.")}
-    assert {sample.format for sample in SAMPLES.values()} == bundled
+    assert {sample.format for sample in SAMPLES.values()} | TRAINERS.keys() == bundled
 
 
 def odd_folder_name(trial):
@@ -293,6 +329,44 @@ def test_a_damaged_shard_is_named_with_the_cause(trial, damage, which):
     spoil, cause = DAMAGE[damage]
     spoil(file := trial.shards[which])
     trial.assert_refused([str(file)], cause)
+
+
+@pytest.fixture
+def step(request, tmp_path):
+    make, pattern = TRAINERS[request.param]
+    (folder := tmp_path / "run/saved").parent.mkdir()
+    make(folder, request.param)
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return SimpleNamespace(
+        format=request.param, folder=folder, files=files, part=max(folder.rglob(pattern))
+    )
+
+
+def entry(folder):
+    return next(folder.glob("model.nemo"), folder)
+
+
+@pytest.mark.parametrize("step", TRAINERS, indirect=True)
+def test_a_trainers_folder_may_have_litter_links_and_an_odd_name(step, cli):
+    clean = cli("digest", entry(step.folder))
+    assert clean.code == 0, clean.err
+    stray_files(step)
+    linked_files(step)
+    moved = entry(odd_folder_name(step))
+    assert ckptreg.read(moved).origin.format == step.format
+    assert cli("digest", moved).out.split()[0] == clean.out.split()[0]
+
+
+@pytest.mark.parametrize("step", TRAINERS, indirect=True)
+@pytest.mark.parametrize("damage", ["short", "empty"])
+def test_a_trainers_damaged_file_is_named_with_the_cause(step, damage, cli, tmp_path):
+    spoil, cause = DAMAGE[damage]
+    spoil(step.part)
+    result = cli("convert", entry(step.folder), tmp_path / "out", "--to", "dtensor", "--json")
+    assert (result.code, result.json["kind"]) == (2, "DamagedError"), result.err
+    assert step.part.name in result.err
+    assert cause in result.err
+    assert not (tmp_path / "out").exists()
 
 
 @on(SHARDED)

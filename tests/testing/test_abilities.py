@@ -14,8 +14,15 @@ SAFETENSORS = frozenset(DTYPES) - {
 }
 DEEPSPEED = {**ALL, "slots": "masters", "empty_groups": False, "adam": "fused"}
 COUNTERS = ("extra/global_steps", "extra/skipped_steps")
+PROGRESS = ("extra/step", "extra/lr_scheduler*", "extra/*/lr_lambdas*", "param_groups/*/*")
+RUNNING = {"axes": frozenset({"dp", "replicate"}), "conventions": ("hf-stacked", "hf", "hf-base")}
+HUGGING_FACE = Abilities(**ALL, **RUNNING, adds=PROGRESS, options={"groups": "keep"})
+RECIPE = ("seed", "epochs_run", "total_epochs", "max_steps_per_epoch", "dataloader", "steps_run")
+RECIPE += ("total_training_steps", "val_dataloader", "rng_state")
+READ_ONLY = ["nanotron", "nemo"]
 
 PINNED = {
+    "accelerate": HUGGING_FACE,
     "dcp": Abilities(optimizer=True, extra=True, axes=None, adam="torch-by-key"),
     "deepspeed": Abilities(
         **DEEPSPEED,
@@ -30,6 +37,7 @@ PINNED = {
         adds=COUNTERS,
         names=r"(?!\.|optimizer_state\.pt$)[^/\0]+",
     ),
+    "diffusers": Abilities(dtypes=SAFETENSORS, config=True),
     "dtensor": Abilities(**ALL, rank_state=True, axes=None, adam="torch"),
     "fairscale": Abilities(
         axes=frozenset({"tp"}), conventions=("meta",), fixed_names=True, even=True
@@ -46,6 +54,7 @@ PINNED = {
     "hf": Abilities(
         ties=True, dtypes=SAFETENSORS, conventions=("hf", "hf-base"), fixed_names=True, config=True
     ),
+    "hf-trainer": HUGGING_FACE,
     "megatron": Abilities(
         **ALL,
         axes=frozenset({"dp", "tp", "pp", "ep", "cp"}),
@@ -64,6 +73,16 @@ PINNED = {
         slots="elementwise",
         adds=("model/decoder.version", "param_groups/*/bias_correction", "param_groups/*/step"),
     ),
+    "olmo-core": Abilities(
+        optimizer=True,
+        extra=True,
+        axes=None,
+        conventions=("olmo-core", "olmo-core-fused", "olmo-core-complex"),
+        fixed_names=True,
+        slots="regrouped",
+        optimizer_extra=False,
+        adds=PROGRESS,
+    ),
     "orbax": Abilities(
         optimizer=True,
         extra=True,
@@ -71,15 +90,40 @@ PINNED = {
         names=r"(?!(?s:.*)/\.{0,2}(/|\Z))[^\x00]+",
     ),
     "peft": Abilities(dtypes=SAFETENSORS, adapter=True),
+    "physicsnemo": Abilities(
+        **ALL,
+        adds=(*PROGRESS, "extra/epoch", "extra/scheduler_state_dict*"),
+        scheduler_key="scheduler_state_dict",
+        options={"model": "FullyConnected"},
+    ),
     "safetensors": Abilities(**ALL, dtypes=SAFETENSORS),
     "sharded-tensor": Abilities(**ALL, rank_state=True, flat=True, axes=None, adam="torch"),
+    "slime": Abilities(
+        optimizer=True,
+        extra=True,
+        **RUNNING,
+        slots="regrouped",
+        adds=(*PROGRESS, "extra/*scheduler/*"),
+    ),
+    "torchtune": Abilities(
+        **ALL,
+        conventions=("hf",),
+        adam="torch",
+        slots="regrouped",
+        adds=("extra/step", "param_groups/*/initial_lr", *(f"extra/{key}" for key in RECIPE)),
+        config=True,
+    ),
+    "verl": Abilities(
+        **ALL, **RUNNING, rank_state=True, flat=True, slots="regrouped", adds=PROGRESS
+    ),
 }
 
 
-def test_every_bundled_format_is_pinned_and_goes_both_ways():
+def test_every_bundled_format_is_pinned_or_read_only():
     bundled = [each for each in ckptreg.formats().values() if each.distribution == "ckptreg"]
-    assert [each.name for each in bundled] == list(PINNED)
-    assert all(each.reader and each.writer for each in bundled)
+    assert [each.name for each in bundled if each.writer] == list(PINNED)
+    assert [each.name for each in bundled if not each.writer] == READ_ONLY
+    assert all(each.reader for each in bundled)
 
 
 @pytest.mark.parametrize("name", PINNED)

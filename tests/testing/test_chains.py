@@ -11,9 +11,10 @@ from ckptreg import transforms
 from ckptreg.testing import strategies
 from ckptreg.testing.optimizers import TRAINABLE
 from ckptreg.testing.properties import outputs
-from ckptreg.testing.round_trip import RoundTrip, Subject, two_way_formats
+from ckptreg.testing.round_trip import RoundTrip, Subject
+from tests.testing.pairs import FORMATS
 
-SUBJECTS = st.sampled_from(two_way_formats()).map(Subject)
+SUBJECTS = st.sampled_from(FORMATS).map(Subject)
 
 
 def rekeyed(snapshot, names):

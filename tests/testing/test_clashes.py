@@ -10,9 +10,10 @@ import pytest
 
 from ckptreg.errors import OptionError, UnsupportedError
 from ckptreg.testing.properties import sharded_output
-from ckptreg.testing.round_trip import Output, RoundTrip, Subject, two_way_formats
+from ckptreg.testing.round_trip import Output, RoundTrip, Subject
 from ckptreg.testing.snapshot import Bits, Snapshot
 from ckptreg.toolkit import Layout, Rule, Split
+from tests.testing.pairs import FORMATS
 
 KEYS = [
     "args",
@@ -39,7 +40,7 @@ DROPPED = [
     *product(["metaseq"], ["ckptreg", "last_optimizer_state", "shard_metadata"]),
     *product(["fairscale", "gguf", "hf"], KEYS),
 ]
-KEPT = [case for case in product(two_way_formats(), KEYS) if case not in REFUSED + DROPPED]
+KEPT = [case for case in product(FORMATS, KEYS) if case not in REFUSED + DROPPED]
 
 MODEL = {"fc.weight": Bits.noise("float32", (4, 4), 0), "fc._extra_state": {"scale": 2}}
 VALUE = {"kept": Bits.noise("float32", (32,), 1)}

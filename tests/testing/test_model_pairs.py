@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from functools import cache
+from itertools import product
 
 import pytest
 from attrs import evolve
@@ -10,7 +11,7 @@ from ckptreg import Layout
 from ckptreg.testing import models
 from ckptreg.testing.properties import sharded_output
 from ckptreg.testing.round_trip import Output, RoundTrip, Subject
-from tests.testing.pairs import format_pairs
+from tests.testing.pairs import TRAINERS, format_pairs
 
 WIDTH, INNER, WORDS, LAYERS = 16, 24, 32, 2
 
@@ -54,6 +55,14 @@ MODELS = {"llama": (models.llama("bfloat16"), False), "opt": (opt("float32"), Tr
 
 # Each has naming conventions or splits of its own, and the last two hold the optimizer.
 HUBS = ("hf", "megatron", "dtensor")
+PAIRS = [*format_pairs(HUBS), *product(["dtensor"], TRAINERS), *product(TRAINERS, ["dtensor"])]
+# torchtune has no OPT.
+CASES = [
+    (*pair, family)
+    for pair in PAIRS
+    for family in MODELS
+    if family == "llama" or "torchtune" not in pair
+]
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +81,7 @@ def written():
         yield write
 
 
-@pytest.mark.parametrize("family", MODELS)
-@pytest.mark.parametrize(("start", "second"), format_pairs(HUBS))
+@pytest.mark.parametrize(("start", "second", "family"), CASES)
 def test_a_model_and_its_optimizer_arrive(written, start, second, family):
     (model, first, source), target = written(family, start), Subject(second)
     axes = target.can.axes

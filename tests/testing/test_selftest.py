@@ -9,10 +9,15 @@ from attrs import evolve
 
 import ckptreg
 from ckptreg import toolkit as kit
-from ckptreg.testing.round_trip import two_way_formats
 from ckptreg.testing.selftest import Suite
-from ckptreg.testing.subjects import HUBS, pairs, testable_formats as formats_with_no_limit
+from ckptreg.testing.subjects import (
+    HUBS,
+    limit_of,
+    pairs,
+    testable_formats as formats_with_no_limit,
+)
 from tests.testing import faulty
+from tests.testing.pairs import LIMITED, REGROUPING
 
 
 class ReadOnly:
@@ -100,7 +105,9 @@ def test_a_format_that_needs_a_real_model_gets_a_llama(cli, install):
 
 
 def test_no_bundled_format_escapes_the_suite_by_refusing():
-    assert formats_with_no_limit() == two_way_formats()
+    limits = {name: limit for name in ckptreg.formats() if (limit := limit_of(name))}
+    assert list(limits) == LIMITED
+    assert [name for name, limit in limits.items() if limit.takes_a_llama] == REGROUPING
 
 
 def test_pairs_grow_linearly_and_give_each_format_both_directions():

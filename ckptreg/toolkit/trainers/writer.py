@@ -66,6 +66,10 @@ class TrainerWriter(Trainer, Writer):
         """The name of the step's folder, if the destination is to be the run's around it."""
         return None
 
+    def counts_differ(self, checkpoint: Checkpoint) -> bool:
+        """Whether the reader would take the parts for those of different steps, unless told."""
+        return self.counts_updates and same_run.counts_differ(checkpoint)
+
     def for_source(self, checkpoint: Checkpoint, options: Any) -> Writer:
         if not (holder := self._fixed_writers().get(self._stated_variant(checkpoint, options))):
             return self
@@ -317,12 +321,12 @@ def _is_made(part: Part, checkpoint: Checkpoint) -> bool:
 
 
 def _leftovers(
-    trainer: Trainer, name: str, table: Sequence[Part], checkpoint: Checkpoint
+    trainer: TrainerWriter, name: str, table: Sequence[Part], checkpoint: Checkpoint
 ) -> tuple[list[File], list[Note]]:
     """The file that keeps the state which no part holds, and the warning about that state."""
     extra = {} if any(part.has_extra for part in table) else _unplaced(table, checkpoint)
     module_state = {} if any(map(_holds_module_state, table)) else dict(checkpoint.module_state)
-    counts_differ = trainer.counts_updates and same_run.counts_differ(checkpoint)
+    counts_differ = trainer.counts_differ(checkpoint)
     if not (extra or module_state or counts_differ):
         return [], []
     saved = {"version": LEFTOVERS_VERSION, "extra": extra, "module_state": module_state}

@@ -13,6 +13,17 @@ _ESCAPE = "-r check_steps=false reads the folder as it is."
 _NEVER_SKIPPED = 64  # SkipStepAdamW first gathers statistics for this many steps
 
 
+def is_too_early_to_differ(checkpoint: Checkpoint) -> bool:
+    """Whether the two counts differ, in a run so young that it cannot have skipped a step."""
+    step = kit.find_progress(checkpoint).step or 0
+    updates = kit.find_progress(Checkpoint(optimizer=checkpoint.optimizer)).step or 0
+    return (
+        0 < step <= _NEVER_SKIPPED
+        and 0 < updates <= _NEVER_SKIPPED
+        and updates - step not in (0, 1)
+    )
+
+
 def step_notes(checkpoint: Checkpoint, folder: Location) -> list[Note]:
     """Refuse parts of different steps, and note a difference that a run may really have."""
     _require_all_ranks(folder / "train")
@@ -25,7 +36,7 @@ def step_notes(checkpoint: Checkpoint, folder: Location) -> list[Note]:
         f"step{updates}",
         f"step{updates - 1}",
     )
-    if is_named_otherwise or max(step, updates) <= _NEVER_SKIPPED:
+    if is_named_otherwise or is_too_early_to_differ(checkpoint):
         raise kit.DamagedError(
             f"The parts of {folder} come from different steps: {counts}. {_ESCAPE}"
         )

@@ -15,7 +15,7 @@ from attrs import evolve, frozen
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Confidence, Location, Match, Note, Part, Plan, Target
 from ckptreg_plugins.trainers.olmo_core import convention, settings
-from ckptreg_plugins.trainers.olmo_core.steps import step_notes
+from ckptreg_plugins.trainers.olmo_core.steps import is_too_early_to_differ, step_notes
 
 _WEIGHTS, _RANK_0, _MARKER = "model_and_optim", "train/rank0.pt", ".metadata.json"
 # Outside a step folder, config.json is transformers' file, so the two change names on the way.
@@ -91,7 +91,12 @@ class OlmoCoreWriter(OlmoCore, kit.TrainerWriter):
         axes=None,
         conventions=convention.VARIANTS,
         fixed_names=True,
+        slots="regrouped",
+        optimizer_extra=False,
     )
+
+    def counts_differ(self, checkpoint: Checkpoint) -> bool:
+        return is_too_early_to_differ(checkpoint)
 
     def parts_for(self, checkpoint: Checkpoint, target: Target) -> list[Part]:
         weights, ranks, marker = super().parts_for(checkpoint, target)
@@ -111,8 +116,13 @@ class OlmoCoreWriter(OlmoCore, kit.TrainerWriter):
         if (optimizer := checkpoint.optimizer) and not target.same_format:
             # The loader asks for this key, and then puts the job's own value back.
             groups = [{"initial_lr": group.get("lr"), **group} for group in optimizer.param_groups]
+            if optimizer.extra:
+                message = (
+                    f"{self.name} has no place for the optimizer's {kit.some(optimizer.extra)}."
+                )
+                checkpoint = checkpoint.with_notes(Note("dropped", message))
             # The flattened form makes one group of those with equal settings.
-            flat = evolve(optimizer, param_groups=groups).to_flat_tree()
+            flat = evolve(optimizer, param_groups=groups, extra={}).to_flat_tree()
             checkpoint = evolve(checkpoint, optimizer=kit.Optimizer.from_flat_tree(flat))
         checkpoint = super().fit(checkpoint, target)
         if _RANK_0 in checkpoint.side_files:

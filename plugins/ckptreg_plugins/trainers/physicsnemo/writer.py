@@ -32,6 +32,8 @@ class PhysicsNemoWriter(kit.TrainerWriter):
     abilities = evolve(
         kit.TrainerWriter.abilities,
         adds=(*kit.TrainerWriter.abilities.adds, f"extra/{EPOCH}", f"extra/{SCHEDULER}*"),
+        scheduler_key=SCHEDULER,
+        options={"model": "FullyConnected"},
     )
     parts = (
         Part("*.mdlus", "model", "fsdp-full", variants=("mdlus",)),

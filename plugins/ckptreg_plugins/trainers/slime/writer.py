@@ -60,8 +60,11 @@ class SlimeWriter(Slime, kit.TrainerWriter):
     Options = WriteOptions
     abilities = evolve(
         kit.TrainerWriter.abilities,
+        ties=False,
         axes=frozenset({"dp", "replicate"}),
         conventions=("hf-stacked", "hf", "hf-base"),
+        slots="regrouped",
+        adds=(*kit.TrainerWriter.abilities.adds, "extra/*scheduler/*"),
     )
 
     def step_name(self, checkpoint: Checkpoint, target: Target) -> str | None:

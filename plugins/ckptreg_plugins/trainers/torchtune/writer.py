@@ -30,7 +30,8 @@ class TorchtuneWriter(folders.Torchtune, kit.TrainerWriter):
         conventions=("hf",),
         adam="torch",
         config=True,
-        adds=("extra/step", *(f"extra/{key}" for key in _KEYS)),
+        slots="regrouped",
+        adds=("extra/step", "param_groups/*/initial_lr", *(f"extra/{key}" for key in _KEYS)),
     )
 
     @property

@@ -31,20 +31,28 @@ def require_listed(role: Location, step: int | None) -> None:
         raise _other_step(role, f"{file.name} is at step {saved_at}, and the folder at {step}")
 
 
-def step_notes(checkpoint: Checkpoint, role: Location, step: int | None) -> list[Note]:
-    """Compare the counts of an FSDP save. The scheduler advances once in a step that updates."""
+def mixed_steps(checkpoint: Checkpoint, step: int | None) -> str | None:
+    """What shows an FSDP save to be of several steps. The scheduler advances once in a step."""
     scheduler, optimizer = kit.find_progress(checkpoint).scheduler, checkpoint.optimizer
     if not (scheduler and optimizer and type(epoch := scheduler["last_epoch"]) is int):
-        return []
+        return None
     updates = kit.find_progress(Checkpoint(optimizer=optimizer)).step
     rates = [group.get("lr") for group in optimizer.param_groups]
     if step is not None and epoch > step:
-        raise _other_step(role, f"{_EXTRA} are at step {epoch}, and the folder at {step}")
+        return f"{_EXTRA} are at step {epoch}, and the folder at {step}"
     if updates is not None and updates < epoch:
-        raise _other_step(role, f"{_OPTIM} have {updates} updates, and {_EXTRA} {epoch} steps")
+        return f"{_OPTIM} have {updates} updates, and {_EXTRA} {epoch} steps"
     if not kit.trees.same(scheduler.get("_last_lr", rates), rates):
-        raise _other_step(role, f"{_OPTIM} and {_EXTRA} have different learning rates")
-    if step in (None, epoch):
+        return f"{_OPTIM} and {_EXTRA} have different learning rates"
+    return None
+
+
+def step_notes(checkpoint: Checkpoint, role: Location, step: int | None) -> list[Note]:
+    """Refuse an FSDP save of several steps, and warn of a scheduler that lags."""
+    if evidence := mixed_steps(checkpoint, step):
+        raise _other_step(role, evidence)
+    epoch = (kit.find_progress(checkpoint).scheduler or {}).get("last_epoch")
+    if not checkpoint.optimizer or type(epoch) is not int or step in (None, epoch):
         return []
     message = (
         f"The run is at step {step}, and the scheduler in {_EXTRA} at step {epoch}: the model was "

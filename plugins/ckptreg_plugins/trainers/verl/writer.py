@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Note, Part, Plan, Target
-from ckptreg_plugins.trainers.verl import fsdp_job, lora
+from ckptreg_plugins.trainers.verl import checks, fsdp_job, lora
 from ckptreg_plugins.trainers.verl.table import FSDP, FSDP2, ORIG_PARAMS, UNITS, Verl, step_in
 
 _CRITIC, _MEGATRON_CONFIG = "critic", "transformer_config.json"
@@ -45,6 +45,7 @@ class VerlWriter(Verl, kit.TrainerWriter):
         flat=True,
         axes=frozenset({"dp", "replicate"}),
         conventions=("hf-stacked", "hf", "hf-base"),
+        slots="regrouped",
     )
 
     def for_source(self, checkpoint: Checkpoint, options: Any) -> kit.Writer:
@@ -61,6 +62,9 @@ class VerlWriter(Verl, kit.TrainerWriter):
         # These have a running model's names already, which `from_pretrained` need not know.
         is_as_run = is_own and fsdp_job.is_from_ranks(checkpoint)
         return _AsRunWriter() if is_as_run or any(".lora_" in k for k in checkpoint.model) else self
+
+    def counts_differ(self, checkpoint: Checkpoint) -> bool:
+        return checks.mixed_steps(checkpoint, kit.find_progress(checkpoint).step) is not None
 
     def step_name(self, checkpoint: Checkpoint, target: Target) -> str | None:
         is_step = step_in(target.name) is not None
