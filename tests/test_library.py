@@ -65,7 +65,8 @@ def test_a_loss_is_logged_for_a_python_caller_only(state, cli, caplog, tmp_path)
     ckptreg.write(state, tmp_path / "in.pt", "fsdp-full")
     with caplog.at_level(logging.DEBUG, "ckptreg"):
         ckptreg.write(state, tmp_path / "a", "fairscale", names="keep")
-    assert ("ckptreg", logging.WARNING, LOSS) in caplog.record_tuples
+    advice = 'transforms.drop("extra") accepts that loss.'
+    assert ("ckptreg", logging.WARNING, f"{LOSS} {advice}") in caplog.record_tuples
     assert {record.levelname for record in caplog.records} == {"DEBUG", "INFO", "WARNING"}
     caplog.clear()
     result = cli(

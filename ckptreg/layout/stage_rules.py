@@ -14,6 +14,7 @@ _EVERY_STAGE = re.compile(r"freqs|rotary|rope")
 _AFTER = re.compile(r"mtp|embed_out|unembed")
 _BEFORE = re.compile(r"emb|wte|wpe|patch|stem|vision|visual|audio|projector|project_in|input")
 _ALSO_AFTER = re.compile(r"norm|ln_f|head|out|final|classifier|score|pooler")
+_TIED = "tied_modules."  # DeepSpeed's one name for a weight that both ends use
 _HALF = re.compile(r"(.*\.)?(en|de)coder\.")
 _STACKED_EXPERTS = re.compile(r"(^|\.)(routed_|inner_)?experts\.")
 
@@ -42,6 +43,8 @@ def stage_rules(names: Collection[str], layout: Layout, count: int | None = None
     for name in names:
         if name in layers:
             end = last
+        elif name.startswith(_TIED) and name not in placed:
+            rules[name] = OnlyOn((0, -1))
         elif name not in placed:
             # An encoder's norm follows the encoder's layers, and so on.
             half = _HALF.match(name)

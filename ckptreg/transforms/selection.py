@@ -74,7 +74,8 @@ def _without_part(checkpoint: Checkpoint, part: str) -> Checkpoint:
     """Leave out a part, and accept the loss of the unread files whose names suggest it."""
     ranks = [f"the state of each rank ({some(state)})" for state in checkpoint.rank_state[:1]]
     if part == "optimizer":
-        lost = ["the optimizer state"] if checkpoint.optimizer else []
+        was_dropped = any(n.kind == "dropped" and n.about == part for n in checkpoint.notes)
+        lost = ["the optimizer state"] if checkpoint.optimizer or was_dropped else []
         checkpoint = pruned(checkpoint, optimizer=None)
     elif part == "extra":
         lost = [f"the extra state ({some(checkpoint.extra, 10)})"] if checkpoint.extra else []

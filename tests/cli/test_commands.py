@@ -105,6 +105,7 @@ def test_quiet_leaves_only_warnings(cli, tmp_path):
     result = cli("-q", "convert", DCP, tmp_path / "m.gguf", *BARE)
     assert (result.code, result.out) == (0, "")
     assert result.err.startswith("warning: gguf cannot hold the optimizer")
+    assert "--drop optimizer accepts that loss" in result.err
 
 
 def test_what_follows_two_dashes_is_a_path(cli):

@@ -1,5 +1,6 @@
 """Real DeepSpeed saves on 4 ranks, and resumes from what we write under another layout."""
 
+import importlib
 import os
 import shutil
 from dataclasses import replace
@@ -12,7 +13,7 @@ from attrs import evolve
 import ckptreg
 from tests.support import deepspeed_jobs
 from tests.support.compare import assert_same_tree, labelled
-from tests.support.deepspeed_parallel_jobs import Job
+from tests.support.deepspeed_parallel_jobs import TOKENS, Job, Plain
 from tests.support.ranks import run_ranks
 
 IN_FP32 = {"data_types": {"grad_accum_dtype": "fp32"}, "gradient_clipping": 1e3}
@@ -197,3 +198,44 @@ def test_muon_on_more_ranks_than_it_has_elements_for(saves, truth, tmp_path):
     source = read(saves, "muon-2")
     ckptreg.write(source, tmp_path / "out", layout="dp=100", round_robin_gradients=True)
     assert_same_tree(labelled(ckptreg.read(tmp_path / "out")), labelled(source))
+
+
+def resume_torchs_muon(folder):
+    """The weights before and after one more step in torch, and after it under each ZeRO stage."""
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    deepspeed_jobs.import_deepspeed()
+    from deepspeed.runtime.zero.muon.original_muon import zeropower_via_gram_newtonschulz as theirs
+
+    # torch's own iteration is in bf16, whose noise would hide a fault.
+    importlib.import_module("torch.optim._muon")._zeropower_via_newtonschulz = lambda update, *_: (
+        theirs(update, steps=5)
+    )
+    torch.manual_seed(0)
+    model, halves = Plain(0), {True: [], False: []}
+    for name, p in model.named_parameters():
+        halves[p.ndim == 2 and not name.startswith(("embed", "lm_head"))].append((name, p))
+    optimizers = [torch.optim.Muon(halves[True], lr=0.02), torch.optim.AdamW(halves[False])]
+    for step in range(3):
+        if step == 2:
+            before = {name: p.detach().clone() for name, p in model.named_parameters()}
+            saved = [each.state_dict() for each in optimizers]
+            torch.save({"model": model.state_dict(), "optimizers": saved}, folder / "in.pt")
+        tokens = torch.randint(TOKENS, (2, 5), generator=torch.Generator().manual_seed(step))
+        model.zero_grad()
+        model(tokens, tokens.flip(1)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    resumed = []
+    for stage in 1, 2:
+        ckptreg.write(folder / "in.pt", folder / str(stage), ZERO, stage=stage, strict=True)
+        engine = (job := Job(stage, optimizer="Muon")).start(seed=5)
+        assert engine.load_checkpoint(folder / str(stage))[0]
+        resumed.append(job.train(engine, 1))
+    return before, {name: p.detach() for name, p in model.named_parameters()}, resumed
+
+
+def test_deepspeeds_muon_resumes_from_torchs_beside_adam(tmp_path):
+    before, after, resumed = run_ranks(resume_torchs_muon, 1, tmp_path)[0]
+    for weights in resumed:
+        for name, wanted in after.items():
+            assert (weights[name] - wanted).norm() < 0.02 * (wanted - before[name]).norm(), name

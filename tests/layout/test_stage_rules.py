@@ -43,6 +43,8 @@ def test_torchtitan_takes_the_ranks_of_ep_from_its_data_ranks(tmp_path):
     (said,) = (note.message for note in report.notes if "world size is 16" in note.message)
     assert "data_parallel_shard_degree=8" in said
     assert "expert_parallel_degree=4" in said
+    report = ckptreg.write(model, tmp_path, "dcp", layout="dp=4", dry_run=True)
+    assert not any("world size" in note.message for note in report.notes)
 
 
 def test_listed_layers_may_be_interleaved_and_the_ends_follow_them(tmp_path):

@@ -91,6 +91,8 @@ def test_masters_are_taken_from_each_source_and_the_optimizer_is_dropped(tmp_pat
     )
     assert "The optimizer state is not averaged" in result.err
     assert torch.equal(ckptreg.read(out).model["w"].read(), exact(models, (1, 1)).float())
+    flags = "--out", tmp_path / "asked.pt", "--drop", "optimizer", "--strict"
+    assert "as asked: the optimizer state" in cli("average", tmp_path / "0.pt", *flags).err
 
 
 def test_memory_does_not_grow_with_the_sources(tmp_path):

@@ -16,6 +16,8 @@ from ckptreg.pipeline.fit.rank_policy import with_rank_state_fitted
 from ckptreg.pipeline.request import Request
 from ckptreg.transforms.weights import without_remainders
 
+_ACCEPT = " --drop {} accepts that loss."
+
 
 def within_abilities(
     checkpoint: Checkpoint, request: Request, layout: Layout, keeps_layout: bool
@@ -24,8 +26,8 @@ def within_abilities(
     _require_names(checkpoint, writer, layout)
     notes = []
 
-    def drop(what: str, **emptied: Any) -> Checkpoint:
-        notes.append(Note("dropped", f"{name} cannot hold {what}."))
+    def drop(what: str, advice: str, **emptied: Any) -> Checkpoint:
+        notes.append(Note("dropped", f"{name} cannot hold {what}.{advice}"))
         return pruned(checkpoint, **emptied)
 
     if can.adapter:
@@ -33,7 +35,7 @@ def within_abilities(
 
         checkpoint = for_adapter_format(checkpoint)
     if checkpoint.optimizer and not can.optimizer:
-        checkpoint = drop("the optimizer state", optimizer=None)
+        checkpoint = drop("the optimizer state", _ACCEPT.format("optimizer"), optimizer=None)
     if can.optimizer and (lone := lone_scheduler(checkpoint)):
         message = f"The source has {lone} but no optimizer.pt or the like, so no job can resume."
         notes.append(Note("info", message))
@@ -51,7 +53,8 @@ def within_abilities(
         _require_slot_shapes(checkpoint, writer)
     if (checkpoint.extra or checkpoint.module_state) and not can.extra:
         keys = some([*checkpoint.extra, *checkpoint.module_state], 10)
-        checkpoint = drop(f"the extra state: {keys}", extra={}, module_state={})
+        advice = "" if checkpoint.module_state else _ACCEPT.format("extra")
+        checkpoint = drop(f"the extra state: {keys}", advice, extra={}, module_state={})
 
     checkpoint, changes = with_rank_state_fitted(checkpoint, writer, layout, keeps_layout)
     notes += changes

@@ -94,12 +94,12 @@ def with_tied_state_on_both(checkpoint: Checkpoint, layout: Layout) -> Checkpoin
         return checkpoint
     keys, copies = set(optimizer.keys), {}
     for pair in checkpoint.aliases.items():
-        stages = [layout.rule_for(name).only_on.get("pp") for name in pair]
-        if None in stages or len(keys.intersection(pair)) != 1:
+        owner, other = pair if pair[0] in keys else pair[::-1]
+        ours, theirs = (layout.rule_for(name).only_on.get("pp") for name in (owner, other))
+        if not (ours and theirs and owner in keys) or other in keys:
             continue
-        held = {each.coordinates(pair[0], "pp", layout.size("pp")) for each in stages if each}
-        if len(held) > 1:
-            owner, other = pair if pair[0] in keys else pair[::-1]
+        size = layout.size("pp")
+        if theirs.coordinates(other, "pp", size) - ours.coordinates(owner, "pp", size):
             copies[other] = owner
     state = dict(optimizer.state)
     state.update(

@@ -16,11 +16,17 @@ class Mismatches:
 
     def __init__(self) -> None:
         self._items: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+        self._limits: dict[str, int] = {}
         self.made_up: dict[Part, dict[str, None]] = defaultdict(dict)
         """For each part, the entries of the output whose values are not the source's."""
 
     def add(self, kind: _NoteKind | Literal["mismatch"], sentence: str, item: object) -> None:
         self._items[kind, sentence][str(item)] = None
+
+    def add_cast(self, kind: _NoteKind, sentence: str, item: object) -> None:
+        """Like `add`, for a change of precision. It befalls whole models, so few are named."""
+        self._limits[sentence] = 3
+        self.add(kind, sentence, item)
 
     def make_up(self, part: Part, kind: _NoteKind, sentence: str, item: object) -> None:
         """Like `add`, for an entry of the output whose value is not the source's."""
@@ -39,4 +45,6 @@ class Mismatches:
     def _messages(self, wanted: str) -> Iterator[str]:
         for (kind, sentence), items in self._items.items():
             if kind == wanted:
-                yield sentence.format(some(items, _SHOWN) if kind == "mismatch" else every(items))
+                limit = _SHOWN if kind == "mismatch" else self._limits.get(sentence)
+                listed = some(items, limit) if limit else every(items)
+                yield sentence.format(listed)

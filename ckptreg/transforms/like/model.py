@@ -108,11 +108,11 @@ def with_dtypes_like(source: Checkpoint, template: Checkpoint, diffs: Mismatches
         if owner:
             state.setdefault(owner, {})[MASTER] = master or weight
             if master is None:
-                diffs.add("info", "The master weights of {} are made from the weights.", name)
+                diffs.add_cast("info", "The master weights of {} are made from the weights.", name)
         if master and weight.dtype != template.model[name].dtype:
             model.update(dict.fromkeys(tie, master))
-            diffs.add("info", "The weights of {} are the source's master weights.", name)
+            diffs.add_cast("info", "The weights of {} are the source's master weights.", name)
         elif master and not owner:
-            diffs.add("dropped", "The template has no place for the masters of {}.", name)
+            diffs.add_cast("dropped", "The template has no place for the masters of {}.", name)
     source = evolve(source, model=model, optimizer=evolve(optimizer, state=state))
     return with_dtypes(source, {name: template.model[name].dtype for name in model})

@@ -14,6 +14,8 @@ from ckptreg.transforms.like.model import incompatibility
 _STARTS_AT_ZERO = ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 # Besides the members, these keys choose the new job's implementation. No value depends on them.
 _FROM_TEMPLATE = ("params", "foreach", "fused", "capturable", "differentiable")
+# Every Adam that lacks one of these settings behaves as if it had this value.
+_IMPLIED = {"bias_correction": True, "amsgrad": False, "maximize": False}
 
 
 def with_optimizer_like(source: Checkpoint, template: Checkpoint, diffs: Mismatches) -> Checkpoint:
@@ -69,7 +71,7 @@ def _in_form(value: Any, form: Any, label: str, diffs: Mismatches) -> Any:
             diffs.add("mismatch", "Shapes or dtypes differ: {}.", f"{label} {problem}")
             return value
         if form.dtype != value.dtype and form.dtype.itemsize <= value.dtype.itemsize:
-            diffs.add("info", f"Narrowed from {value.dtype} to {form.dtype}: {{}}.", label)
+            diffs.add_cast("info", f"Narrowed from {value.dtype} to {form.dtype}: {{}}.", label)
         return value.cast(form.dtype, label)
     if isinstance(value, list | tuple) and type(form) in (list, tuple):
         return type(form)(value)
@@ -113,6 +115,8 @@ def _group(
             if not trees.same(group[key], form[key]):
                 sentence = "Hyperparameters from the source, which replace the template's: {}."
                 diffs.add("info", sentence, f"{key}={trees.brief(group[key])} in group {index}")
-    for key in (key for old in old_groups for key in old if key not in {*form, *_FROM_TEMPLATE}):
-        diffs.add("dropped", "The template's optimizer has no setting {}.", key)
+    for key, value in (setting for old in old_groups for setting in old.items()):
+        is_implied = key in _IMPLIED and trees.same(value, _IMPLIED[key])
+        if not (key in form or key in _FROM_TEMPLATE or is_implied):
+            diffs.add("dropped", "The template's optimizer has no setting {}.", key)
     return group

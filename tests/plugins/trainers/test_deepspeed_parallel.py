@@ -127,16 +127,97 @@ def test_a_run_comes_back_from_another_format(name, layout, options, said, throu
 
 def test_the_number_of_a_tied_layer_is_asked_for(tmp_path):
     source = kit.rename_parameters(ckptreg.read(SAVES / "pipeline"), {"0.weight": None})
-    with pytest.raises(kit.OptionError, match="tied_layers=embed:0"):
+    with pytest.raises(kit.OptionError, match='tied_layers="embed:0"'):
         ckptreg.write(source, tmp_path / "out")
     ckptreg.write(source, tmp_path / "out", tied_layers="embed:0")
     assert ckptreg.read(tmp_path / "out").aliases == {"0.weight": TIED}
+
+
+@pytest.mark.parametrize("layout", ["pp=2", "pp=4"])
+def test_a_tied_layer_stays_on_both_ends_in_files_for_each_rank(layout, tmp_path):
+    ckptreg.write(SAVES / "pipeline", tmp_path / "other", "dtensor", layout=layout)
+    other = ckptreg.read(tmp_path / "other")
+    assert "0.weight" not in other.optimizer.keys
+    options = {"layout": layout, "tied_layers": "embed:0"}
+    report = ckptreg.write(other, tmp_path / "out", "deepspeed", verify=True, **options)
+    assert f"4 and {TIED[:-7]}." in messages(report, "info")
+    assert not ckptreg.diff(SAVES / "pipeline", tmp_path / "out").differences
+
+    unlike = {**other.model, "0.weight": retrained(other).model["0.weight"]}
+    with pytest.raises(CkptregError, match=r"0\.weight differs from its tie"):
+        ckptreg.write(evolve(other, model=unlike), tmp_path / "bad", "deepspeed", **options)
 
 
 def test_a_pipelines_weights_need_no_stages(tmp_path):
     source = evolve(ckptreg.read(SAVES / "pipeline"), optimizer=None)
     ckptreg.write(source, tmp_path / "out", layout="pp=3")
     assert list(ckptreg.read(tmp_path / "out").model) == ["0.weight", *list(source.model)[2:]]
+
+
+def two_optimizers(first=torch.optim.Muon, name="up", **settings):
+    layer = torch.nn.Linear(4, 4)
+    named = [(f"{name}.{key}", parameter) for key, parameter in layer.named_parameters()]
+    optimizers = [first(named[:1], **settings), torch.optim.AdamW(named[1:])]
+    layer(arange(2, 4)).sum().backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    saved = [optimizer.state_dict() for optimizer in optimizers]
+    model = {key: parameter.detach() for key, parameter in named}
+    return ckptreg.Checkpoint.from_state_dict({"model": model, "optimizers": saved})
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ({}, None),
+        ({"adjust_lr_fn": "match_rms_adamw"}, "ignores adjust_lr_fn=match_rms_adamw"),
+        ({"name": "embed"}, "differs in embed.weight"),
+        ({"first": torch.optim.SGD, "momentum": 0.9}, "DeepSpeed steps one optimizer"),
+    ],
+)
+def test_two_optimizers_become_deepspeeds_muon_or_get_a_warning(settings, warning, tmp_path):
+    report = ckptreg.write(two_optimizers(**settings), tmp_path, "deepspeed", verify=True)
+    assert [warning in each for each in report.warnings] == [True] * bool(warning)
+    flags = [group.get("use_muon") for group in ckptreg.read(tmp_path).optimizer.param_groups]
+    assert flags == ([None, None] if "first" in settings else [True, False])
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("pipeline", "pp=1"), ("pipeline", "pp=2"), ("moe", "ep=1"), ("moe", "ep=2")],
+)
+def test_muons_matrices_are_sorted_by_shape_on_each_rank(name, layout, tmp_path):
+    source = ckptreg.read(SAVES / name)
+    groups = [{**group, "use_muon": True} for group in source.optimizer.param_groups]
+    source = evolve(source, optimizer=evolve(source.optimizer, param_groups=groups))
+    ckptreg.write(source, tmp_path, layout=layout, verify=True)
+    for file in tmp_path.glob("*/mp_rank_*"):
+        for group in torch.load(file, weights_only=False)["param_shapes"]:
+            assert list(group.values()) == sorted(group.values(), reverse=True)
+
+
+def test_fp16_moments_get_a_warning_where_they_enter_or_leave_stage_0(tmp_path):
+    def warns(source, out, fmt="deepspeed", **options):
+        report = ckptreg.write(source, tmp_path / out, fmt, **options)
+        return "a loss scale (65536.0) that it never applied" in messages(report, "warning")
+
+    weight = {"w": arange(2, 2).half()}
+    optimizer = {"state": {"w": {"sum": arange(2, 2)}}, "param_groups": [{"params": ["w"]}]}
+    source = ckptreg.Checkpoint.from_state_dict({"model": weight, "optimizer": optimizer})
+    assert warns(source, "0", stage=0)
+    assert warns(tmp_path / "0", "2", stage=2)
+    assert warns(tmp_path / "0", "dcp", "dcp")
+    assert not warns(tmp_path / "0", "same")
+    assert not warns(tmp_path / "2", "1", stage=1)
+
+
+def test_an_fp32_template_gets_a_short_report(tmp_path):
+    source = ckptreg.read(SAVES / "moe")
+    ckptreg.write(ckptreg.transforms.use_weights("master")(source), tmp_path / "like", "dcp")
+    ckptreg.write(source, tmp_path / "fused", "deepspeed-universal", layout="ep=2")
+    report = ckptreg.convert(tmp_path / "fused", tmp_path / "out", like=tmp_path / "like")
+    assert " more are the source's master weights" in messages(report, "info")
+    assert "bias_correction" not in messages(report, "dropped")
 
 
 NEOX = {

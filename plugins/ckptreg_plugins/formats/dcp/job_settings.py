@@ -10,7 +10,8 @@ _TORCHTITAN_AXES = {"replicate", "dp", "cp", "tp", "pp", "ep"}
 
 def settings_notes(checkpoint: Checkpoint, layout: Layout) -> Iterator[Note]:
     size, start = layout.size, f"The world size is {layout.world_size}."
-    if layout.world_size > 1 and _is_torchtitans(checkpoint) and {*layout.axes} <= _TORCHTITAN_AXES:
+    has_model_axes = size("pp") * size("ep") * size("tp") > 1
+    if has_model_axes and _is_torchtitans(checkpoint) and {*layout.axes} <= _TORCHTITAN_AXES:
         degrees = {
             "data_parallel_replicate": size("replicate"),
             # torchtitan takes the ranks of ep from among these, where a layout multiplies them.

@@ -126,11 +126,11 @@ def with_groups_rejoined(optimizer: Optimizer, limit: float) -> Optimizer:
         else:
             groups.append({**group, "params": list(group["params"])})
         size = sum(sizes) // (stated_size(group) or 1)
-    groups = [{**group, "params": _in_order(group["params"])} for group in groups]
+    groups = [{**group, "params": in_order(group["params"])} for group in groups]
     return evolve(optimizer, param_groups=groups)
 
 
-def _in_order(names: Sequence[str]) -> list[str]:
+def in_order(names: Sequence[str]) -> list[str]:
     """Put each layer's experts together, by number, where the first of them stands."""
     firsts: dict[str, int] = {}
     keys = {}

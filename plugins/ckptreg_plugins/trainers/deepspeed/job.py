@@ -7,7 +7,7 @@ from attrs import evolve, frozen
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Layout, Note, Target
-from ckptreg_plugins.trainers.deepspeed import optimizers, stage0, stages
+from ckptreg_plugins.trainers.deepspeed import muon, optimizers, stage0, stages
 from ckptreg_plugins.trainers.deepspeed.details import Details, excluded_ties
 from ckptreg_plugins.trainers.deepspeed.experts import Experts
 from ckptreg_plugins.trainers.deepspeed.options import WriteOptions
@@ -87,9 +87,13 @@ def fit(checkpoint: Checkpoint, target: Target) -> Checkpoint:
         checkpoint = stages.with_tied_layers(checkpoint, options.tied_layers)
     named = with_names(checkpoint)
     checkpoint = prepare(named, options, job.experts, apart=zero.stage > 0)
+    checkpoint = muon.in_joined_order(checkpoint) if zero.stage < 3 else checkpoint
     if zero.stage == 0 and not stage0.is_wrapped(checkpoint):
         return _as_fp32_stores(checkpoint, named)
     checkpoint = _with_loss_scaler(checkpoint, zero, options)
+    details = Details.of(checkpoint)
+    if (zero.stage == 0) != bool(details and details.zero.stage == 0):
+        checkpoint = checkpoint.with_notes(*stage0.scaling_notes(checkpoint))
     if zero.stage == 0:
         return _with_clipping(checkpoint, options)
     return _as_stage_3_stores(checkpoint) if zero.stage == 3 else checkpoint

@@ -7,7 +7,7 @@ from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Note, Optimizer, Tensor
-from ckptreg_plugins.trainers.deepspeed import experts, model_files, optimizers
+from ckptreg_plugins.trainers.deepspeed import experts, model_files, muon, optimizers
 from ckptreg_plugins.trainers.deepspeed.details import Details
 from ckptreg_plugins.trainers.deepspeed.options import SaveOptions
 
@@ -40,7 +40,7 @@ def prepare(
         )
     if not checkpoint.model:
         raise kit.UnsupportedError("There are no weights, and DeepSpeed saves nothing without.")
-    checkpoint = _with_roles(checkpoint, options)
+    checkpoint = muon.with_muon_groups(_with_roles(checkpoint, options))
     notes, steps = list(checkpoint.notes), [0]
     if optimizer := checkpoint.optimizer:
         if taken := sorted(optimizers.STRUCTURE & optimizer.extra.keys()):

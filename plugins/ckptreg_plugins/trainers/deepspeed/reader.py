@@ -16,6 +16,7 @@ from ckptreg_plugins.trainers.deepspeed import (
     experts,
     folder,
     joining,
+    muon,
     neox,
     slices,
     stage0,
@@ -70,6 +71,8 @@ def read(location: Location, options: ReadOptions) -> Checkpoint:
         if len(layers) > 1:
             axes["tp"] = len(layers)
             whole = with_details(whole, vocabulary=slices.vocabulary(whole, models[0][0].info))
+        if len(axes) > 1:
+            whole = muon.in_joined_order(whole, was_sliced="tp" in axes)
         rules = [
             *joining.placement_rules(whole, stages if shows_stages else ()),
             *dict.fromkeys(rule for _, own in joined for rule in own),
@@ -139,7 +142,13 @@ def _without_zero(model: ModelFiles, saved: Sequence[stage0.Saved], options: Rea
     if saved:
         optimizer = stage0.named_optimizer(model, saved)
         zero = evolve(model.settings(), stage=0, round_robin_gradients=False)
-        return _Rank(model, checkpoint_of(model, {}, optimizer, zero), len(saved))
+        checkpoint = checkpoint_of(model, {}, optimizer, zero)
+        # Our own writer gives the warning only if the stage changes.
+        notes = [
+            evolve(note, unless_format=folder.ZERO.name)
+            for note in stage0.scaling_notes(checkpoint)
+        ]
+        return _Rank(model, checkpoint.with_notes(*notes), len(saved))
     checkpoint = checkpoint_of(model, {}, None, model.settings())
     if options.optimizer and model.param_shapes:
         message = f"{model.save} has no optim_states.pt files, so only the weights are read."

@@ -10,7 +10,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from ckptreg import toolkit as kit
-from ckptreg.toolkit import Checkpoint, FlatUnit, Location, Optimizer, RankGrid, Tensor
+from ckptreg.toolkit import Checkpoint, FlatUnit, Location, Note, Optimizer, RankGrid, Tensor
 from ckptreg_plugins.trainers.deepspeed import experts, joining, optimizers
 from ckptreg_plugins.trainers.deepspeed.model_files import ModelFiles, load_rank_file
 from ckptreg_plugins.trainers.deepspeed.options import WriteOptions
@@ -134,6 +134,20 @@ def is_wrapped(checkpoint: Checkpoint) -> bool:
     """Whether the job trains in 16 bits, and so has masters."""
     keys = checkpoint.optimizer.keys if checkpoint.optimizer else ()
     return any(checkpoint.model[str(key)].dtype.name != "float32" for key in keys)
+
+
+def scaling_notes(checkpoint: Checkpoint) -> list[Note]:
+    """The warning for the moments of an fp16 run that enters or leaves stage 0."""
+    optimizer = checkpoint.optimizer or Optimizer()
+    scale = kit.settings_of(optimizer.extra.get("loss_scaler")).get("cur_scale", 1)
+    if scale == 1 or kit.main_dtype(checkpoint) != "float16":
+        return []
+    message = (
+        "Under stage 0 in fp16, DeepSpeed 0.20.3 divides the gradients by a loss scale "
+        f"({scale}) that it never applied. The moments are carried as they are, so a run of that "
+        "version takes other steps after it enters or leaves stage 0, until they have adapted."
+    )
+    return [Note("warning", message, about="optimizer")]
 
 
 def is_flat(optimizer: Optimizer, options: WriteOptions) -> bool:

@@ -34,17 +34,35 @@ def is_pipeline(checkpoint: Checkpoint, layout: Layout) -> bool:
 
 
 def with_tied_layers(checkpoint: Checkpoint, stated: TiedLayers) -> Checkpoint:
-    """Give tied layers the numbers that the user states, as aliases."""
-    layers, aliases = by_layer(checkpoint.model), dict[str, str]()
+    """Give tied layers the numbers that the user states, as aliases.
+
+    A format that lost the tie has a copy under the number, which must be equal and have no state.
+    """
+    model, layers, aliases = checkpoint.model, by_layer(checkpoint.model), dict[str, str]()
+    trained = {layer_of(str(key)) for key in (checkpoint.optimizer or kit.Optimizer()).keys}
     for key, number in stated:
-        if TIED + key not in layers or str(number) in layers:
+        tied, copy = layers.get(TIED + key), layers.get(str(number))
+        if not tied or (copy and (str(number) in trained or _forms(copy) != _forms(tied))):
             raise kit.OptionError(
                 f"-w tied_layers needs a layer {TIED}{key}, and a number that no other layer has."
             )
         if number is not None:
-            aliases |= {f"{number}.{name}": f"{TIED}{key}.{name}" for name in layers[TIED + key]}
-    model = {**checkpoint.model, **{a: checkpoint.model[name] for a, name in aliases.items()}}
-    return evolve(checkpoint, model=model, aliases={**checkpoint.aliases, **aliases})
+            aliases |= {f"{number}.{name}": f"{TIED}{key}.{name}" for name in tied}
+    checks = [
+        kit.Comparison(model[a], model[name], f"{a} differs from its tie {name}", fatal=True)
+        for a, name in aliases.items()
+        if a in model and model[a] != model[name]
+    ]
+    return evolve(
+        checkpoint,
+        model={**model, **{alias: model[name] for alias, name in aliases.items()}},
+        aliases={**checkpoint.aliases, **aliases},
+        comparisons=(*checkpoint.comparisons, *checks),
+    )
+
+
+def _forms(layer: Mapping[str, kit.Tensor]) -> dict[str, object]:
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in layer.items()}
 
 
 @frozen

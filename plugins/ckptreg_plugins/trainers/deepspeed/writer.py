@@ -12,6 +12,7 @@ from ckptreg_plugins.trainers.deepspeed import (
     expert_files,
     experts,
     folder,
+    muon,
     saving,
     stage0,
     zero_writer,
@@ -44,6 +45,8 @@ def _stage_files(checkpoint: Checkpoint, job: Job, tag: str, stage: int) -> list
     limit = max_group_size(checkpoint, job.options.max_group_size)
     # Each expert-parallel rank has the names of rank 0, which are global names too.
     ranks = [job.experts.local_optimizer(optimizer, r, limit) for r in range(job.experts.size)]
+    if zero.stage < 3:  # under zero.Init the shapes are empty, and nothing is sorted
+        ranks = [muon.in_job_order(rank, checkpoint.model) for rank in ranks]
     groups, model, entries = ranks[0].param_groups, checkpoint.model, dict[str, Any]()
     has_experts = bool(experts.counts_of(model))
     shapes: list[Shapes] = [{name: model[name].shape for name in g["params"]} for g in groups]
