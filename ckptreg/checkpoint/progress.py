@@ -16,16 +16,19 @@ from ckptreg.tensor import Tensor
 
 STEP, SCHEDULER = "step", "lr_scheduler"
 """The keys of the extra state at which a trainer's reader puts them."""
+STATE_FILES = "training state"
+"""The key of an envelope's details that lists the side files which only a resumed job reads."""
 
-_STEP_KEYS: tuple[str, ...] = (
+_STEP_KEYS = (
     STEP,
     "global_step",
     "global_steps",
     "iteration",
     "num_updates",
     "completed_steps",
+    "iter_num",
+    "iter",
 )
-_STEP_KEYS += ("iter_num", "iter")
 SETTINGS = re.compile(r"args|cfg|.*config|hyper_parameters")
 """The keys of a job's settings, in which a `step` or a `scheduler` means something else."""
 _DEEPEST = 3

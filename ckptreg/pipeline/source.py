@@ -7,12 +7,15 @@ part gets it, so that it is fast and gives the result that it gave before the tr
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from ckptreg.checkpoint import Checkpoint, Transform
+from ckptreg.checkpoint.progress import STATE_FILES
 from ckptreg.contract import Reader, Writer
+from ckptreg.errors import some
 from ckptreg.layout import Rule
 from ckptreg.models.options import KEEP
+from ckptreg.notes import Note
 from ckptreg.reading.opening import Readable, open_checkpoint
 from ckptreg.transforms.renaming import Rename
 from ckptreg.transforms.selection import Drop
@@ -63,6 +66,17 @@ def open_source(
     needs: Needs,
 ) -> Checkpoint:
     source = open_checkpoint(src, fmt, options, rules, needs.state_suffices, needs.names_suffice)
-    if (merged := source.envelope.merged_options) and needs.is_whole_model and source is not src:
-        return open_checkpoint(src, fmt, {**options, **merged}, rules, needs.state_suffices)
-    return source
+    if not needs.is_whole_model:
+        return source
+    if (merged := source.envelope.merged_options) and source is not src:
+        source = open_checkpoint(src, fmt, {**options, **merged}, rules, needs.state_suffices)
+    return _without_state_files(source)
+
+
+def _without_state_files(source: Checkpoint) -> Checkpoint:
+    state = source.envelope.details.get(STATE_FILES, ())
+    if not (gone := [name for name in source.side_files if name in state]):
+        return source
+    files = {name: file for name, file in source.side_files.items() if name not in state}
+    message = f"The output has no use for the training state in {some(gone)}."
+    return evolve(source, side_files=files).with_notes(Note("dropped", message, about="extra"))

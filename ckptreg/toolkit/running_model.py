@@ -62,7 +62,7 @@ def running_model(
             {k: v for k, v in config.items() if k != "quantization_config"}, shapes
         )
     elif is_adapter:
-        answer = "the order is the base model's, and -r base=DIR must give its folder"
+        answer = f"the order is the base model's, whose {CONFIG_FILE} was not found"
     else:
         answer = f"there is no {CONFIG_FILE} from which transformers could build the model"
     if isinstance(answer, str):

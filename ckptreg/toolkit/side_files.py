@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from attrs import evolve
 
 from ckptreg.checkpoint import Checkpoint
+from ckptreg.checkpoint.progress import STATE_FILES
 from ckptreg.reading import sidecar
 from ckptreg.registry import registry
 from ckptreg.storage.inventory import files_below, holds_tensors, is_log, relative, size_of
@@ -52,11 +53,13 @@ def with_side_files(
                 nbytes, count = nbytes + sum(sizes.values()), count + len(sizes)
                 carried += sizes
     taken = {*accounted, *(relative(file, folder).partition("/")[0] for file in carried)}
-    if left := {entry.name for entry in entries if not is_log(entry.name)} - taken:
-        carried += (
-            f for f in _trainer_files(folder) if relative(f, folder).partition("/")[0] in left
-        )
-    files = {relative(file, folder): file.open() for file in carried}
+    left = {entry.name for entry in entries if not is_log(entry.name)} - taken
+    found = _trainer_files(folder) if left else ()
+    if state := [file for file in found if relative(file, folder).partition("/")[0] in left]:
+        names = [relative(file, folder) for file in state]
+        details = {**checkpoint.envelope.details, STATE_FILES: names}
+        checkpoint = evolve(checkpoint, envelope=evolve(checkpoint.envelope, details=details))
+    files = {relative(file, folder): file.open() for file in (*carried, *state)}
     return evolve(checkpoint, side_files={**checkpoint.side_files, **files})
 
 

@@ -1,7 +1,7 @@
 """The table that describes a trainer's step folder."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from attrs import evolve, field, frozen
@@ -109,6 +109,15 @@ class Trainer:
         """The file for extra state that the trainer has no place for."""
         suffix = "" if model == self.default_model else f"_{model.replace('/', '_')}"
         return f"ckptreg_extra{suffix}.pt"
+
+    def _state_files(self, parts: Iterable[Part], names: Iterable[str]) -> list[str]:
+        """The files among `names` that describe only the run. Other settings may be the model's."""
+        own = [
+            part.pattern
+            for part in parts
+            if part.is_carried and (part.kind != "settings" or part.path in self.markers)
+        ]
+        return [k for k in names if any(re.fullmatch(f"{p}(/.*)?", k, re.I | re.S) for p in own)]
 
     def table(self, model: str, variant: str) -> list[Part]:
         """The parts of one model in one form of the folder."""

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
+from attrs import evolve
 
 import ckptreg
 from ckptreg.errors import DamagedError, NotFoundError, OptionError
@@ -117,10 +118,12 @@ def test_the_run_crosses_between_trainer_and_fsdp2(run, tmp_path):
     assert progress["scheduler"]["base_lrs"] == [jobs.LR]
 
 
-def test_a_source_without_a_scheduler_does_not_restart_the_warm_up(run, tmp_path):
+@pytest.mark.parametrize("extra", [{}, {"lr_scheduler": {"last_batch_iteration": 2}}])
+def test_a_source_without_torchs_scheduler_does_not_restart_the_warm_up(extra, run, tmp_path):
     step, expected = run("llama")
-    bare = ckptreg.transforms.drop("extra")
-    ckptreg.convert(step, tmp_path / "state.pt", dst_fmt="fsdp-full", transforms=[bare])
+    ckptreg.convert(
+        evolve(ckptreg.read(step), extra=extra), tmp_path / "state.pt", None, "fsdp-full"
+    )
     options = {"assets": str(step)}
     report = ckptreg.convert(
         tmp_path / "state.pt", tmp_path / "back", dst_fmt="hf-trainer", dst_options=options
@@ -128,6 +131,42 @@ def test_a_source_without_a_scheduler_does_not_restart_the_warm_up(run, tmp_path
     assert "schedule goes on from step 2" in warnings_of(report)
     resumed = jobs.train(jobs.new_model("llama", seed=1), tmp_path / "run", tmp_path / "back")
     assert_same_weights(resumed, expected)
+
+
+def test_the_optimizer_is_resumed_after_the_extra_state_is_dropped(run, tmp_path):
+    step, expected = run("llama")
+    drop = [ckptreg.transforms.drop("extra")]
+    ckptreg.convert(step, tmp_path / "out", dst_fmt="hf-trainer", transforms=drop)
+    resumed = jobs.train(jobs.new_model("llama", seed=1), tmp_path / "run", tmp_path / "out")
+    assert_same_weights(resumed, expected)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "file"), [("hf-trainer", "scheduler.pt"), ("accelerate", "scheduler.bin")]
+)
+def test_deepspeeds_engine_gets_the_scheduler_too(trainer, file, run, tmp_path):
+    step, out = run("llama")[0], tmp_path / "out"
+    ckptreg.convert(step, out, None, trainer, dst_options={"variant": "deepspeed"}, verify=True)
+    engine = torch.load(next(out.glob("*/*model_states.pt")), weights_only=False)
+    assert engine["lr_scheduler"] == torch.load(out / file) == torch.load(step / "scheduler.pt")
+
+    next(out.glob("*/*optim_states.pt")).write_bytes(b"damaged")
+    assert ckptreg.read(out, optimizer=False).model
+
+
+def test_a_run_whose_optimizer_is_one_update_ahead_is_read(run, tmp_path):
+    step = shutil.copytree(run("llama")[0], tmp_path / "step")
+    saved = torch.load(step / "optimizer.pt")
+    for slots in saved["state"].values():
+        slots["step"] += 1
+    torch.save(saved, step / "optimizer.pt")
+    ckptreg.convert(step, tmp_path / "out", dst_fmt="hf-trainer", strict=True)
+    assert not (tmp_path / "out/ckptreg_extra.pt").exists()
+
+    saved["param_groups"][0]["lr"] /= 2
+    torch.save(saved, step / "optimizer.pt")
+    with pytest.raises(DamagedError, match=r"optimizer\.pt is at step 3"):
+        ckptreg.read(step)
 
 
 def test_a_frozen_parameter_that_shapes_do_not_show_is_asked_for(run, tmp_path):

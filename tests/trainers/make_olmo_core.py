@@ -129,11 +129,7 @@ def check_resuming(config, work):
         there, back = work / other, work / f"{other}-back"
         ckptreg.convert(step, there, dst_fmt=other, dst_options={"names": "hf"}, verify=True)
         shutil.rmtree(there / "train", ignore_errors=True)
-        # The optimizer is one update ahead of the step, which a run of Trainer never is.
-        options = {"check_steps": False} if other == "hf-trainer" else {}
-        ckptreg.convert(
-            there, back, None, "olmo-core", src_options=options, dst_options=place, verify=True
-        )
+        ckptreg.convert(there, back, None, "olmo-core", dst_options=place, verify=True)
         resumed = train(config, work, f"{other}-run", back)
         torch.testing.assert_close(resumed, expected, atol=0, rtol=0)
     return step

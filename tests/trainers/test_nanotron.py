@@ -79,7 +79,7 @@ def test_a_rank_of_another_step_is_named_and_the_weights_can_still_be_read(cli, 
     torch.save(saved, step / OPTIMIZER)
     command = "convert", step, tmp_path / "out", "--to", "hf"
     assert Path(OPTIMIZER).name in cli(*command).err
-    assert cli(*command, "-r", "weights_only=true").code == 0
+    assert cli(*command, "-r", "optimizer=false").code == 0
 
 
 def test_the_target_must_be_named(cli, tmp_path):

@@ -72,6 +72,16 @@ def test_another_trainers_run_gets_the_state_that_the_loader_asks_for(cli, step,
     assert dcp_keys(out) >= dcp_keys(step)
 
 
+def test_an_export_has_no_training_state(step, tmp_path):
+    ckptreg.convert(step, tmp_path / "dcp", dst_fmt="dcp")
+    drop = [ckptreg.transforms.drop("optimizer", "extra")]
+    for source in step, tmp_path / "dcp":
+        out = tmp_path / f"{source.name}-hf"
+        ckptreg.convert(source, out, dst_fmt="hf", transforms=drop, strict=True)
+        assert not (out / "train").exists()
+    assert not (tmp_path / "step2-hf/.metadata.json").exists()
+
+
 @pytest.mark.parametrize("name", EXPORTS)
 def test_the_settings_are_those_that_gave_equal_logits(name, tmp_path):
     ckptreg.convert(model_folder(tmp_path / "in", name), tmp_path / "out", dst_fmt="hf")

@@ -79,8 +79,14 @@ def with_progress_settled(
             "and its own settings."
         )
         notes.append(Note("info", message))
-    is_own = trainer.name in checkpoint.envelope.details or _files_of(places, checkpoint)
-    if places and progress.scheduler is None and not (is_own or SCHEDULER in checkpoint.extra):
+    has_file = _files_of(places, checkpoint)
+    is_own = trainer.name in checkpoint.envelope.details or has_file
+    # Without its scheduler's file, transformers' Trainer passes over the optimizer too.
+    is_required = not has_file and any(p.kind == "scheduler" and not p.optional for p in places)
+    is_wanted = places and not (is_own or SCHEDULER in checkpoint.extra)
+    if progress.scheduler is None and (is_required or is_wanted):
+        if (foreign := checkpoint.extra.get(SCHEDULER)) is not None:
+            checkpoint = with_value(checkpoint, (f"{SCHEDULER}_of_source",), foreign)
         state = _scheduler_at(progress.step or 0, optimizer)
         checkpoint = with_value(checkpoint, (SCHEDULER,), state)
         message = (

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from attrs import evolve, fields_dict, frozen
 
 from ckptreg.checkpoint import Checkpoint, Envelope, Optimizer, trees
-from ckptreg.checkpoint.progress import SCHEDULER, STEP, find_progress, with_value
+from ckptreg.checkpoint.progress import SCHEDULER, STATE_FILES, STEP, find_progress, with_value
 from ckptreg.checkpoint.several import chained
 from ckptreg.checkpoint.wrappers import unwrapped
 from ckptreg.containers.faults import parsing
@@ -118,6 +118,9 @@ class TrainerReader(Trainer, Reader):
         checkpoint, counts = _with_progress(checkpoint, read, present)
         checkpoint = _with_files(checkpoint, folder, present, self.name)
         details = {**checkpoint.envelope.details, self.name: StepDetails(model, variant)}
+        # A step that is also an `hf` folder exports its small files, whichever way it is read.
+        if "hf" not in self.supersedes:
+            details[STATE_FILES] = self._state_files(present, checkpoint.side_files)
         checkpoint = evolve(checkpoint, envelope=evolve(checkpoint.envelope, details=details))
         checkpoint = self.finish(checkpoint.with_notes(*notes, *others), folder, options)
         checkpoint = with_param_names(checkpoint, options.param_names)
@@ -169,6 +172,8 @@ def _read_part(part: Part, places: Sequence[Location], options: Any) -> Checkpoi
     reader = registry().reader(str(part.format)).item
     shared = fields_dict(reader.Options).keys() - fields_dict(TrainerReadOptions).keys()
     given = {name: getattr(options, name) for name in shared if getattr(options, name, None)}
+    if not options.optimizer and "optimizer" in fields_dict(reader.Options):
+        given["optimizer"] = False
     parsed = make_options(reader.Options, part.read_options, f"{reader.name} reader")
     checkpoint = reader.read(places[0], evolve(parsed, **given))
     return Sidecar.load(places[0], reader.name).applied_to(checkpoint)

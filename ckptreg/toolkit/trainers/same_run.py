@@ -56,7 +56,7 @@ def checked(
         return checkpoint
     if len(set(counts.values())) > 1:
         raise _other_step(folder, counts)
-    if not trainer.counts_updates or (updates := optimizer_step(checkpoint.optimizer)) is None:
+    if not trainer.counts_updates or (updates := _updates(checkpoint)) is None:
         return checkpoint
 
     holder = optimizer.label if optimizer else "the optimizer"
@@ -82,11 +82,26 @@ def checked(
 
 def counts_differ(checkpoint: Checkpoint) -> bool:
     """Whether the run, its optimizer and its scheduler are not all at one step."""
-    progress, updates = find_progress(checkpoint), optimizer_step(checkpoint.optimizer)
+    progress, updates = find_progress(checkpoint), _updates(checkpoint)
     scheduled = progress.scheduler["last_epoch"] if progress.scheduler else updates
     return updates is not None and not (
         type(scheduled) is int and progress.step == updates == scheduled
     )
+
+
+def _updates(checkpoint: Checkpoint) -> int | None:
+    """The optimizer's count, less the empty update by which `get_state_dict` makes its state.
+
+    A job that saves before its first step, as OLMo-core does, is one ahead from then on. Its
+    groups still have the scheduler's learning rates, and those of the next step have others.
+    """
+    optimizer, scheduler = checkpoint.optimizer, find_progress(checkpoint).scheduler
+    updates = optimizer_step(optimizer)
+    if not (optimizer and scheduler and updates):
+        return updates
+    ours = [updates - 1, [group.get("lr") for group in optimizer.param_groups]]
+    is_ahead = trees.same(ours, [scheduler["last_epoch"], scheduler.get("_last_lr")])
+    return updates - is_ahead
 
 
 def _other_step(folder: Location, counts: Mapping[str, int]) -> DamagedError:

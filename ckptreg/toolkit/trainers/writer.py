@@ -322,7 +322,8 @@ def _leftovers(
     """The file that keeps the state which no part holds, and the warning about that state."""
     extra = {} if any(part.has_extra for part in table) else _unplaced(table, checkpoint)
     module_state = {} if any(map(_holds_module_state, table)) else dict(checkpoint.module_state)
-    counts_differ = trainer.counts_updates and same_run.counts_differ(checkpoint)
+    is_counted = any(part.step is not None or part.kind == "scheduler" for part in table)
+    counts_differ = trainer.counts_updates and is_counted and same_run.counts_differ(checkpoint)
     if not (extra or module_state or counts_differ):
         return [], []
     saved = {"version": LEFTOVERS_VERSION, "extra": extra, "module_state": module_state}

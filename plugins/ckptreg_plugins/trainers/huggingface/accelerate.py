@@ -21,6 +21,7 @@ from ckptreg_plugins.trainers.huggingface import order
 from ckptreg_plugins.trainers.huggingface.parts import (
     ABILITIES,
     BY_POSITION,
+    ENGINE_SCHEDULER,
     WHOLE_MODEL,
     WriteOptions,
     fits_safetensors,
@@ -58,6 +59,7 @@ def _parts(index: str) -> tuple[Part, ...]:
             variants=("deepspeed",),
             files=tag["tag"],
             has_extra=True,
+            scheduler=ENGINE_SCHEDULER,
             read_options=tag,
             write_options=tag,
         ),

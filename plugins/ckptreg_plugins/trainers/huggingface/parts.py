@@ -12,6 +12,8 @@ WHOLE_MODEL = {"model_key": "", "accelerate": False}
 BY_POSITION = {"optimizer_key": "", "optimizer_by": "positions", "accelerate": False}
 _BY_NAME = {**BY_POSITION, "optimizer_by": "names", "flatten_optimizer": False}
 _IN_DCP: dict[str, Any] = {"accelerate": False, "flatten_optimizer": False}
+# If DeepSpeed's config makes the optimizer, its engine holds the scheduler and no file is read.
+ENGINE_SCHEDULER = ("lr_scheduler",)
 
 ABILITIES = evolve(
     kit.TrainerWriter.abilities,

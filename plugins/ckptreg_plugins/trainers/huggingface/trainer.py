@@ -18,6 +18,7 @@ from ckptreg_plugins.trainers.huggingface import order
 from ckptreg_plugins.trainers.huggingface.parts import (
     ABILITIES,
     BY_POSITION,
+    ENGINE_SCHEDULER,
     WHOLE_MODEL,
     WriteOptions,
     fits_safetensors,
@@ -47,6 +48,7 @@ class HfTrainer(kit.Trainer):
             variants=("deepspeed",),
             files=r"global_step\d+",
             has_extra=True,
+            scheduler=ENGINE_SCHEDULER,
         ),
         *fsdp_parts("", "0"),
         Part("", "model", "hf", variants=("plain",), files=rf"(?!pytorch_model\.bin$){_WEIGHTS}"),
@@ -90,7 +92,10 @@ class HfTrainerReader(HfTrainer, kit.TrainerReader):
             return model.checkpoint
         # A job that brings its own optimizer commonly has one group.
         orders: list[Sequence[Sequence[str]]] = [order.decay_groups(model), [model.parameters]]
-        return kit.name_positions(model.checkpoint, orders, self.name, model.doubt)
+        doubt = model.doubt
+        if doubt and order.ADAPTER_CONFIG in checkpoint.side_files and options.base is None:
+            doubt += " (-r base=DIR gives that model's folder)"
+        return kit.name_positions(model.checkpoint, orders, self.name, doubt)
 
 
 @frozen(kw_only=True)

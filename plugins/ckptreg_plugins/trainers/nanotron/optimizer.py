@@ -27,7 +27,7 @@ def load_optimizer(
 ) -> tuple[Optimizer | None, list[Note]]:
     grid = kit.only_one(kit.RankGrid.find(folder, _FILES), folder, "set of optimizer files")
     sizes = {axis: int(n) for axis, n in re.findall(r"_([a-z]+)-\d+-of-(\d+)", grid.first.name)}
-    files = grid.complete(sizes, "-r weights_only=true reads the step without its optimizer.")
+    files = grid.complete(sizes, "-r optimizer=false reads the step without its optimizer.")
     folder.claimed.setdefault(folder.path, set()).add("optimizer_config.json")  # the sizes again
     trees = folder.map(lambda file: kit.load_torch_save(file.open()), files)
     held: dict[str, Held] = {}

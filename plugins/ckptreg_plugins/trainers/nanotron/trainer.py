@@ -8,7 +8,7 @@ lr_scheduler/, random/, checkpoint_metadata.json, model_config.json, config.yaml
 from collections.abc import Sequence
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Location, Part
@@ -21,16 +21,10 @@ _METADATA, _SCHEDULER = "checkpoint_metadata.json", "lr_scheduler"
 _PER_GROUP = {"base_lrs": "initial_lr", "_last_lr": "lr", "lr_lambdas": None}
 
 
-@frozen(kw_only=True)
-class ReadOptions(kit.TrainerReadOptions):
-    weights_only: bool = kit.option(False, "Read a step whose optimizer is deleted or damaged.")
-
-
 class NanotronReader(kit.TrainerReader):
     """A step folder of nanotron."""
 
     name = convention.NAME
-    Options = ReadOptions
     markers = (_METADATA,)
     step_folder, tracker = "{step}", "latest.txt"
     parts = (
@@ -47,16 +41,10 @@ class NanotronReader(kit.TrainerReader):
             return '"metas"' in (folder / _METADATA).read_text()
         return bool((folder / "optimizer").children(r"optimizer_pp-\d+-of-.*\.pt"))
 
-    def parts_in(self, folder: Location, model: str, options: Any) -> tuple[str, list[Part]] | None:
-        found = super().parts_in(folder, model, options)
-        if not (found and options.weights_only):
-            return found
-        return found[0], [part for part in found[1] if part.kind in ("model", "settings")]
-
     def read_part(self, part: Part, places: Sequence[Location], options: Any) -> Checkpoint:
         """Read the optimizer with the weights, whose files say where its slices belong."""
         weights, folder = load_weights(places[0]), places[0].parent / "optimizer"
-        has_optimizer = folder.is_dir() and not options.weights_only
+        has_optimizer = folder.is_dir() and options.optimizer
         optimizer, notes = load_optimizer(folder, weights) if has_optimizer else (None, [])
         order = dict.fromkeys([*map(str, optimizer.keys if optimizer else ()), *sorted(weights)])
         model = {name: weights[name].whole() for name in order}

@@ -49,8 +49,10 @@ class OlmoCoreReader(OlmoCore, kit.TrainerReader):
     def detect(self, location: Location) -> Match | None:
         # With two of its three parts the step is still ours, to be refused for the third.
         found = [name for name in (_WEIGHTS, _RANK_0, _MARKER) if (location / name).exists()]
+        # Another format's folder may carry the two small ones beside weights of its own.
         if len(found) > 1:
-            return Match(Confidence.STEP_FOLDER, f"it has {kit.some(found)}")
+            sureness = Confidence.STEP_FOLDER if _WEIGHTS in found else Confidence.RUN_FOLDER
+            return Match(sureness, f"it has {kit.some(found)}")
         return super().detect(location)
 
     def finish(self, checkpoint: Checkpoint, folder: Location, options: Any) -> Checkpoint:
