@@ -319,6 +319,45 @@ def test_another_trainers_checkpoint_comes_back_with_masters(tmp_path):
     assert common["opt_param_scheduler"]["num_steps"] == 72
 
 
+@pytest.mark.parametrize(
+    ("extra", "group", "options", "step", "kind"),
+    [
+        ({"train": {"global_step": 11}, "scheduler": {"last_epoch": 11}}, {}, {}, 11, "warning"),
+        ({}, {"initial_lr": 0.2}, {}, 9, "warning"),
+        ({"step": 10}, {}, {}, 10, "info"),
+        ({"scheduler": {"last_epoch": 9}}, {}, {"consumed_samples": 0}, 9, None),
+        ({"step": 40, "global_steps": 10, "global_samples": 80}, {}, {}, 10, None),
+    ],
+)
+def test_the_step_crosses_and_a_warm_up_that_restarts_is_named(
+    extra, group, options, step, kind, tmp_path
+):
+    optimizer = foreign().optimizer
+    groups = [{**optimizer.param_groups[0], **group}]
+    source = evolve(foreign(), extra=extra, optimizer=evolve(optimizer, param_groups=groups))
+    report = ckptreg.write(source, tmp_path / "out", "megatron", **options)
+    assert (tmp_path / "out/latest_checkpointed_iteration.txt").read_text() == str(step)
+    assert [n.kind for n in report.notes if "warm-up" in n.message] == ([kind] if kind else [])
+
+
+def test_a_second_conversion_can_still_place_the_schedule(tmp_path):
+    ckptreg.write(foreign(), tmp_path / "a", "megatron")
+    assert "warm-up" in said(ckptreg.write(tmp_path / "a", tmp_path / "b"), "warning")
+    ckptreg.write(tmp_path / "b", tmp_path / "c", consumed_samples=72)
+    assert "warm-up" not in said(ckptreg.write(tmp_path / "c", tmp_path / "d"), "warning")
+    assert ckptreg.read(tmp_path / "d").extra["opt_param_scheduler"]["num_steps"] == 72
+
+
+def test_an_mlp_that_tp_does_not_divide(tmp_path):
+    """Only an output that is split by tp is the worse for it."""
+    source, problem = BUCKETS.read(), "tp=4 does not divide the MLP width of 10"
+    report = ckptreg.write(source, tmp_path / "out", layout="tp=4", strict=True, dry_run=True)
+    assert problem in said(report, "info")
+    for form in {"sharding": "dp_reshardable"}, {"ckpt_format": "fsdp_dtensor"}:
+        with pytest.raises(kit.OptionError, match=problem):
+            ckptreg.write(source, tmp_path / "out", layout="tp=4", **form)
+
+
 def test_unlike_layers_are_not_stacked(tmp_path):
     source, name = NAMED.read(), "decoder.layers.1.self_attention.linear_qkv.bias"
     source = evolve(
@@ -394,7 +433,15 @@ def test_masters_are_rebuilt_from_remainders(stored, args, tmp_path):
         assert_same_tree(slots["master"].read(), expected[f"optim/{name}/master"])
         assert_same_tree(slots["exp_avg"].read(), expected[f"optim/{name}/exp_avg"])
 
-    ckptreg.write(save, tmp_path / "again", strict=True, verify=True)
+    ckptreg.write(save, tmp_path / "buckets", strict=True, verify=True)
+    common = kit.load_torch_save(
+        kit.Location.of(tmp_path / "buckets" / save.name / "common.pt").open()
+    )
+    assert common["content_metadata"]["distrib_optim_sharding_type"] == "dp_reshardable"
+    assert_is_case(ckptreg.read(tmp_path / "buckets"), NAMED)
+
+    report = ckptreg.write(save, tmp_path / "again", sharding="fully_reshardable", verify=True)
+    assert "only from dp_reshardable" in said(report, "warning")
     key = f"optimizer.state.param.{FINAL_NORM}"
     saved = kit.load_dcp(kit.Location.of(tmp_path / "again" / save.name)).entries[key]
     assert_same_tree(saved.read(), split(expected[f"optim/{FINAL_NORM}/master"])[1].float())

@@ -189,6 +189,14 @@ def test_our_fsdp_dtensor_has_all_of_megatrons_entries(source, job, options, job
     assert [key for key in state if not kit.trees.same(ours[key], theirs[key])] == []
 
 
+def test_fsdp_dtensor_keeps_its_expert_parallelism(jobs, tmp_path):
+    assert ckptreg.read(jobs / "fsdp/run").layout.size("ep") == 2
+    ckptreg.write(jobs / "fsdp/run", tmp_path / "out", layout="dp=2")
+    assert ckptreg.read(tmp_path / "out").layout.size("ep") == 1
+    groups = [v for key, v in entries(tmp_path / "out").items() if key.endswith("expert_parallel")]
+    assert set(groups) == {False}
+
+
 def test_fsdp_dtensor_under_transformer_engines_names(jobs, tmp_path):
     options = {"transformer_impl": "transformer_engine", "grouped_experts": True}
     ckptreg.write(jobs / "fsdp/run", tmp_path / "out", verify=True, **options)
@@ -298,3 +306,23 @@ def test_remainders_can_be_written_for_a_master_that_lies_on_a_tie(jobs, tmp_pat
 
     ckptreg.write(back, tmp_path / "whole", remainders=False)
     assert_same_tree(entries(tmp_path / "whole")[f"optimizer.state.param.{name}"].read(), master)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"transformer_impl": "transformer_engine"},
+        {"layout": "pp=2,ep=4"},
+        {"layout": "pp=2", "stages": "1,3"},
+    ],
+)
+def test_remainders_read_back_in_the_order_of_the_job_they_were_written_for(
+    options, jobs, tmp_path
+):
+    source = ckptreg.read(jobs / "virtual/dist")
+    ckptreg.write(source, tmp_path / "out", remainders=True, strict=True, **options)
+    ours, theirs = (
+        {key: value for key, value in labelled(each).items() if key.startswith("optim/")}
+        for each in (ckptreg.read(tmp_path / "out"), source)
+    )
+    assert_same_tree(ours, theirs)

@@ -129,6 +129,13 @@ def test_the_report_gives_megatrons_flags(args, options, flags, source, tmp_path
     assert re.search(flags, said(report, "info"))
 
 
+def test_a_layout_without_ep_joins_the_experts_optimizer_and_says_so(source, tmp_path):
+    assert written(source, tmp_path / "out")[1]["optimizer"].keys() == {0, 1}
+    report, common, _ = written(source, tmp_path / "out", layout="tp=2", strict=True)
+    assert "param_groups" in common["optimizer"]["optimizer"]
+    assert "add ep=N" in said(report, "info")
+
+
 def test_the_last_stages_copy_of_a_tied_embedding_must_be_equal(source, tmp_path):
     source = with_args(evolve(source, optimizer=None), untie_embeddings_and_output_weights=False)
     with pytest.raises(CkptregError, match="the two differ"):
@@ -155,6 +162,13 @@ def test_random_states_are_asked_for_only_where_they_fit(layout, is_kept, source
     assert kit.trees.same(ckptreg.read(tmp_path / "out").extra["args"], source.extra["args"])
 
 
+def test_the_args_stay_as_they_are_where_megatron_notices_the_new_layout(source, tmp_path):
+    source = evolve(source, extra={**source.extra, "rng_state": {"shard_0.0_1.1": [{"seed": 1}]}})
+    common = written(source, tmp_path / "out", layout="tp=2,ep=2")[1]
+    assert not hasattr(common["args"], "no_save_rng")
+    assert common["ckptreg"]["version"] == 1
+
+
 def test_another_trainers_state_gets_what_each_version_looks_up(source, tmp_path):
     group = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "params": list(source.optimizer.state)}
     extra = Checkpoint.from_state_dict(
@@ -164,7 +178,7 @@ def test_another_trainers_state_gets_what_each_version_looks_up(source, tmp_path
     foreign = Checkpoint(source.model, optimizer=optimizer, extra=extra)
     report, common, _ = written(foreign, tmp_path / "out")
     assert "args" not in common
-    assert re.search(r"0\.16 or later.*-w max_lr=", said(report, "info"), re.S)
+    assert re.search(r"0\.16 or later.*max_lr=", said(report, "info"), re.S)
     assert kit.trees.same(ckptreg.read(tmp_path / "out").extra["share"], extra["share"])
 
     options = {"max_lr": 0.2, "min_lr": 0.0, "config": {"num_attention_heads": 2}}

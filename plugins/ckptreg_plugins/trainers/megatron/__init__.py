@@ -14,14 +14,11 @@ from ckptreg.toolkit import Checkpoint, Confidence, Location, Match, Plan, Targe
 from ckptreg_plugins.trainers.megatron import folder
 from ckptreg_plugins.trainers.megatron.options import (
     FSDP,
-    FSDP_DETAIL,
     NAME,
     SCHEDULER,
     ReadOptions,
     WriteOptions,
 )
-
-_FSDP_OPTIONS = ("swiglu", "grouped_experts")
 
 
 class MegatronReader(kit.Reader):
@@ -72,25 +69,19 @@ class MegatronWriter(kit.Writer):
     )
 
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
-        from ckptreg_plugins.trainers.megatron import fsdp_writer, remainders, writer
+        from ckptreg_plugins.trainers.megatron import fsdp_writer, job, remainders, writer
 
         checkpoint = writer.fit(checkpoint, target)
-        if _writes_fsdp(checkpoint, target):
+        if job.Job(checkpoint, target).is_fsdp:
             return fsdp_writer.fit(checkpoint, target)
-        idle = kit.unused_options(target.options, _FSDP_OPTIONS, "torch_dist's keys do not vary so")
-        return remainders.fit(checkpoint.with_notes(*idle), target.options)
+        return remainders.fit(checkpoint, target.options)
 
     def plan(self, checkpoint: Checkpoint, target: Target) -> Plan:
-        from ckptreg_plugins.trainers.megatron import fsdp_writer, remainders, writer
+        from ckptreg_plugins.trainers.megatron import fsdp_writer, job, remainders, writer
 
-        if _writes_fsdp(checkpoint, target):
+        if job.Job(checkpoint, target).is_fsdp:
             return fsdp_writer.plan(checkpoint, target)
         return writer.plan(remainders.as_saved(checkpoint), target)
-
-
-def _writes_fsdp(checkpoint: Checkpoint, target: Target) -> bool:
-    asked = target.options.ckpt_format
-    return bool(asked == FSDP if asked else FSDP_DETAIL in checkpoint.envelope.details)
 
 
 @kit.hookimpl

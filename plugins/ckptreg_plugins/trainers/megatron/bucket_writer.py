@@ -11,6 +11,7 @@ from ckptreg_plugins.trainers.megatron.bucket_contents import ALIGNMENT
 from ckptreg_plugins.trainers.megatron.job import Job
 from ckptreg_plugins.trainers.megatron.matching import State
 from ckptreg_plugins.trainers.megatron.names import EMBEDDING, HEAD
+from ckptreg_plugins.trainers.megatron.options import GATHERED
 from ckptreg_plugins.trainers.megatron.rank_parameters import Column, Modules, columns
 
 Buffer = tuple[tuple[str, str], list[dict[str, Tensor]]]
@@ -32,7 +33,7 @@ def entries(
             virtual = range(stage, len(job.stages), pp)
             buffers = [b for index in virtual for b in _buffers(job, state, column, index)]
             objects = dict(own)
-            if job.options.sharding == "dp_zero_gather_scatter":
+            if job.sharding == GATHERED:
                 objects["param_state"] = _gathered(buffers)
             else:
                 objects |= _sizes(buffers)

@@ -18,7 +18,16 @@ from ckptreg_plugins.trainers.megatron.job import Job
 Kind = Literal["distributed", "mixed", "fp32"]
 """Megatron's three optimizers. The last keeps no masters."""
 
-_RATES = ("max_lr", "min_lr")
+_NO_RATES = Note(
+    "info",
+    "Megatron 0.19 and later find a parameter group by the job's --lr and --min-lr, which "
+    "the source lacks. For those versions, give both with -w max_lr= and -w min_lr=.",
+)
+_NO_EP = Note(
+    "info",
+    "The source had expert parallelism and the layout has none, so the experts share the other "
+    "parameters' optimizer. A job with expert parallelism cannot load that: add ep=N to --layout.",
+)
 
 
 @frozen
@@ -48,8 +57,11 @@ def kind_of(job: Job, is_beside_adam: bool = False) -> Kind:
 
 def links(job: Job, optimizer: Optimizer, step: Any) -> tuple[list[Link], list[Note]]:
     listed, notes = groups.for_megatron(optimizer, job.checkpoint.model)
-    listed = _with_rates(listed, job, notes)
-    others, apart = groups.beside_adam(optimizer.state), _has_experts_apart(job, listed)
+    listed = groups.with_rates(listed, job.options.rates)
+    notes += [_NO_RATES] if groups.lack_rates(listed) else []
+    others, apart = groups.beside_adam(optimizer.state), has_experts_apart(job, listed)
+    if not apart and "ep" not in job.layout.axes and _were_apart(listed):
+        notes.append(_NO_EP)
     # The members of each group's kind: beside Adam or not, and experts or not.
     members: dict[tuple[bool, bool], list[str]] = {}
     for name in map(str, optimizer.state):
@@ -102,9 +114,14 @@ def _groups(
     return made
 
 
-def _has_experts_apart(job: Job, listed: Sequence[groups.Group]) -> bool:
-    if job.has_new_layout or "ep" in job.layout.axes:
+def has_experts_apart(job: Job, listed: Sequence[groups.Group]) -> bool:
+    """Whether the job has expert parallelism, and so an optimizer for the experts alone."""
+    if job.has_new_layout or job.has_buckets or "ep" in job.layout.axes:
         return job.layout.size("ep") > 1
+    return _were_apart(listed)
+
+
+def _were_apart(listed: Sequence[groups.Group]) -> bool:
     return any(group.get("is_expert_parallel") for group in listed)
 
 
@@ -118,19 +135,6 @@ def _is_layer_wise(job: Job) -> bool:
 
 def _is_interleaved(job: Job) -> bool:
     return names.is_megatron(job.checkpoint.model) and len(job.stages) > job.layout.size("pp")
-
-
-def _with_rates(listed: Sequence[groups.Group], job: Job, notes: list[Note]) -> list[groups.Group]:
-    """Add the ends of the schedule. From Megatron 0.19 they are part of a group's identity."""
-    given = {key: value for key in _RATES if (value := getattr(job.options, key)) is not None}
-    result = [g if groups.has_own_rate(g) else {**g, **given} for g in listed]
-    if not all(key in group for group in result for key in _RATES):
-        message = (
-            "Megatron 0.19 and later find a parameter group by the job's --lr and --min-lr, which "
-            "the source lacks. For those versions, give both with -w max_lr= and -w min_lr=."
-        )
-        notes.append(Note("info", message))
-    return result
 
 
 def _counts_in_state(job: Job, notes: list[Note]) -> bool:

@@ -79,7 +79,9 @@ def read(save: Location, options: ReadOptions) -> Checkpoint:
         if any(".layer_norm_" in key for key in tree["model"])
         else "local",
     }
-    layout = Layout({"tp": sizes[0]}, [*options.rules, *names.split_rules(model, args)])
+    ep = record.get("ep") or args.get(names.EP_ARG) or 1
+    axes = {"ep": ep, "tp": sizes[0]} if ep > 1 else {"tp": sizes[0]}
+    layout = Layout(axes, [*options.rules, *names.split_rules(model, args)])
     checkpoint = Checkpoint(
         model,
         extra={**extra, **record.get("extra", {})},

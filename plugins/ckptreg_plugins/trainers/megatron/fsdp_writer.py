@@ -1,7 +1,7 @@
 """Writing `fsdp_dtensor`, whose keys are the job's own module names. See `fsdp_reader`."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from attrs import evolve, frozen
@@ -9,21 +9,23 @@ from attrs import evolve, frozen
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Layout, Note, Optimizer, Plan, PlannedFile, Target, Tensor
 from ckptreg_plugins.trainers.megatron import (
+    chain,
     common,
     folder,
     groups,
+    job_args,
     names,
     optimizer_writer,
     random_states,
 )
 from ckptreg_plugins.trainers.megatron.fsdp_reader import GROUPS
+from ckptreg_plugins.trainers.megatron.job import Job
 from ckptreg_plugins.trainers.megatron.legacy_ranks import EXPERT
 from ckptreg_plugins.trainers.megatron.options import FSDP_DETAIL, SCHEDULER
 
 _MODEL_PREFIX, _OPTIMIZER_PREFIX = "module.", "module.module.module."
 """The wrappers of a 16-bit job, as its state dict and as its optimizer see them."""
 _COUNTS = ("iteration", "num_floating_point_operations_so_far")
-_RATES = ("max_lr", "min_lr")
 _SCHEDULE = ("start_wd", "end_wd", "wd_incr_style", "wd_incr_steps")
 """The scheduler's keys that one made for another trainer's state lacks."""
 _DELTA_PART = re.compile(r"(.*\.self_attention\.(?:in_proj|conv1d)\.weight)\.\w+")
@@ -32,11 +34,10 @@ Entries = Iterator[tuple[kit.trees.Path, Any]]
 
 
 @frozen
-class _Job:
-    """What decides the job's keys."""
+class _Keys:
+    """The job's names for its parameters, and what decides them."""
 
     model: Mapping[str, Tensor]
-    args: Mapping[str, Any]
     has_engine: bool
     grouped_experts: bool
     swiglu: bool
@@ -44,27 +45,22 @@ class _Job:
     """The tensor parallelism of the dense parameters, and the experts'."""
 
     @staticmethod
-    def of(checkpoint: Checkpoint, target: Target) -> "_Job":
-        model, saved = checkpoint.model, checkpoint.extra.get("args")
-        args = kit.settings_of(saved) if isinstance(saved, kit.Foreign) else {}
-        args = args if "num_layers" in args else {}
-        rules, tp = names.split_rules(model, {}), target.layout.size("tp")
+    def of(job: Job) -> "_Keys":
+        model, args = job.checkpoint.model, job.args
+        rules, tp = names.split_rules(model, {}), job.layout.size("tp")
         splits = (rule.placements["tp"] for rule in rules)
         is_gated = any(isinstance(s, kit.Split) and len(s.sections) == 2 for s in splits)
         spec = {
             "transformer_impl": args.get("transformer_impl"),
             "grouped_experts": args.get("moe_grouped_gemm"),
             "swiglu": args.get("swiglu", is_gated),
-            **checkpoint.envelope.details.get(FSDP_DETAIL, {}),
+            **job.checkpoint.envelope.details.get(FSDP_DETAIL, {}),
         }
-        spec |= {key: given for key in spec if (given := getattr(target.options, key)) is not None}
+        spec |= {key: given for key in spec if (given := getattr(job.options, key)) is not None}
         has_engine = spec["transformer_impl"] != "local"
-        # Megatron has no tensor parallelism for experts with biases.
-        etp = 1 if any(EXPERT.fullmatch(n) and n.endswith("bias") for n in model) else tp
-        etp = (target.keeps_layout and args.get("expert_tensor_parallel_size")) or etp
-        layouts = Layout({"tp": tp}, rules), Layout({"tp": etp}, rules)
+        layouts = Layout({"tp": tp}, rules), Layout({"tp": job.etp}, rules)
         is_grouped = has_engine and bool(spec["grouped_experts"])
-        return _Job(model, args, has_engine, is_grouped, bool(spec["swiglu"]), layouts)
+        return _Keys(model, has_engine, is_grouped, bool(spec["swiglu"]), layouts)
 
     def parameter(self, name: str) -> str:
         """The job's name for the parameter that holds `name`."""
@@ -95,7 +91,7 @@ class _Job:
 
 def fit(checkpoint: Checkpoint, target: Target) -> Checkpoint:
     """Take the masters as the weights, which is how the job keeps them."""
-    job, layout = _Job.of(checkpoint, target), target.layout
+    layout = target.layout
     if layout.size("pp") > 1 and not target.keeps_layout:
         raise kit.OptionError("fsdp_dtensor cannot hold pipeline stages. Leave pp out of --layout.")
     if layout.size("tp") > 1 and any(map(_DELTA_PART.fullmatch, checkpoint.model)):
@@ -108,7 +104,7 @@ def fit(checkpoint: Checkpoint, target: Target) -> Checkpoint:
             f"tp={layout.size('tp')} does not divide the {embedding.shape[0]} rows of the "
             "embedding, and Megatron does not pad it as it loads fsdp_dtensor."
         )
-    checkpoint = checkpoint.with_notes(*_notes(checkpoint, job))
+    checkpoint = checkpoint.with_notes(*_notes(Job(checkpoint, target)))
     if not (optimizer := checkpoint.optimizer):
         return checkpoint
     masters = {str(name): master for name, master in optimizer.masters.items()}
@@ -121,24 +117,24 @@ def fit(checkpoint: Checkpoint, target: Target) -> Checkpoint:
     return evolve(checkpoint, model=model, optimizer=evolve(optimizer, state=state))
 
 
-def _notes(checkpoint: Checkpoint, job: _Job) -> Iterator[Note]:
-    tp = job.layouts[0].world_size
+def _notes(job: Job) -> Iterator[Note]:
+    checkpoint, keys, tp = job.checkpoint, _Keys.of(job), job.layout.size("tp")
     flags = [
         "--use-megatron-fsdp --ckpt-format fsdp_dtensor",
-        f"--transformer-impl {'transformer_engine' if job.has_engine else 'local'}",
+        f"--transformer-impl {'transformer_engine' if keys.has_engine else 'local'}",
     ]
-    if names.EMBEDDING in job.model:
-        flags.append(f"--padded-vocab-size {job.model[names.EMBEDDING].shape[0]}")
-    is_moe = any(map(EXPERT.fullmatch, job.model))
+    if names.EMBEDDING in keys.model:
+        flags.append(f"--padded-vocab-size {keys.model[names.EMBEDDING].shape[0]}")
+    is_moe = any(map(EXPERT.fullmatch, keys.model))
     wanted = {
-        "--swiglu": job.swiglu,
-        "--moe-grouped-gemm": is_moe and job.grouped_experts,
+        "--swiglu": keys.swiglu,
+        "--moe-grouped-gemm": is_moe and keys.grouped_experts,
         "--finetune": not checkpoint.optimizer,
         "--no-load-rng": not random_states.by_tensor_rank(checkpoint.extra.get("rng_state"), tp),
     }
     flags += (flag for flag, is_wanted in wanted.items() if is_wanted)
     message = f"The keys are those of a 16-bit job with {' '.join(flags)}"
-    message += ", and no --moe-grouped-gemm." if is_moe and not job.grouped_experts else "."
+    message += ", and no --moe-grouped-gemm." if is_moe and not keys.grouped_experts else "."
     if checkpoint.optimizer:
         message += " The weights are the fp32 masters, which that job rounds as it loads them."
     yield Note("info", message)
@@ -150,13 +146,15 @@ def _notes(checkpoint: Checkpoint, job: _Job) -> Iterator[Note]:
 
 
 def plan(checkpoint: Checkpoint, target: Target) -> Plan:
-    job, size, extra = _Job.of(checkpoint, target), target.layout.world_size, checkpoint.extra
-    weights = job.keyed(checkpoint.model)
+    job = Job(checkpoint, target)
+    keys, size, extra = _Keys.of(job), job.layout.world_size, checkpoint.extra
+    weights = keys.keyed(checkpoint.model)
     found = {("model", _MODEL_PREFIX + key): weight for key, weight in weights.items()}
-    shared = _shared(checkpoint, job)
+    shared = _shared(job)
     record = {
         "version": common.RECORD_VERSION,
-        "sizes": [layout.world_size for layout in job.layouts],
+        "sizes": [layout.world_size for layout in keys.layouts],
+        "ep": job.layout.size("ep"),
         "added": [key for key in shared if key not in extra],
         "extra": {k: v for k, v in extra.items() if k not in shared or shared[k] is not v},
         "aliases": dict(checkpoint.aliases),
@@ -166,29 +164,26 @@ def plan(checkpoint: Checkpoint, target: Target) -> Plan:
     entries: dict[kit.trees.Path, Any] = {**found, **dict(_flattened((), shared))}
     if optimizer := checkpoint.optimizer:
         listed, notes = groups.for_megatron(optimizer, checkpoint.model)
-        entries |= _slot_entries(job, optimizer)
-        entries |= _group_entries(job, optimizer, list(listed), target)
+        entries |= _slot_entries(keys, optimizer)
+        entries |= _group_entries(job, keys, optimizer, listed)
         record |= optimizer_writer.record(optimizer) | {"optimizer": dict(optimizer.extra)}
     entries[common.RECORD,] = record
 
     paths = {kit.trees.dotted(path): path for path in entries}
     flat = {key: _on_rank(entries[paths[key]], at % size) for at, key in enumerate(paths)}
     contents = kit.DcpContents(flat, paths, {}, size)
-    is_release = target.options.release
-    if is_release is None:
-        is_release = not optimizer and target.options.iteration is None
-    iteration = folder.RELEASE if is_release else str(extra["iteration"])
+    iteration = folder.RELEASE if job.is_release else str(extra["iteration"])
     prefix = f"{folder.name_of(iteration)}/"
     files = [*kit.plan_dcp(contents, prefix), PlannedFile(folder.TRACKER, [iteration.encode()])]
     return Plan(files, replaces=f"{prefix}({folder.OWN_FILES})", shares_folder=True, notes=notes)
 
 
-def _shared(checkpoint: Checkpoint, job: _Job) -> dict[str, Any]:
+def _shared(job: Job) -> dict[str, Any]:
     """The entries beside the tensors. A load fails on any that the job asks for and lacks."""
-    extra = checkpoint.extra
-    states = random_states.by_tensor_rank(extra.get("rng_state"), job.layouts[0].world_size)
+    checkpoint, extra = job.checkpoint, job.checkpoint.extra
+    states = random_states.by_tensor_rank(extra.get("rng_state"), job.layout.size("tp"))
     shared = {
-        "args": extra["args"] if job.args else _new_args(checkpoint),
+        "args": extra["args"] if job.args else _new_args(job),
         "checkpoint_version": common.VERSION,
         "iteration": 0,
         **{key: extra[key] for key in _COUNTS if key in extra},
@@ -199,24 +194,13 @@ def _shared(checkpoint: Checkpoint, job: _Job) -> dict[str, Any]:
     return shared
 
 
-def _new_args(checkpoint: Checkpoint) -> kit.Foreign | None:
+def _new_args(job: Job) -> kit.Foreign | None:
     """The few args that a job compares with its own as it resumes. `--finetune` compares none."""
-    if not checkpoint.optimizer:
+    if not job.checkpoint.optimizer:
         return None
-    config = {**kit.side_json(checkpoint, "config.json"), **checkpoint.config}
-    if "num_attention_heads" not in config or names.EMBEDDING not in checkpoint.model:
-        raise kit.OptionError(
-            "A job resumes from fsdp_dtensor only with args. They need a model under Megatron's "
-            "names, and its number of attention heads: give that with -w assets=DIR, or "
-            "-w config='{\"num_attention_heads\": N}'."
-        )
-    state = {
-        "num_layers": len({m[2] for m in map(names.LAYER.fullmatch, checkpoint.model) if m}),
-        "hidden_size": checkpoint.model[names.EMBEDDING].shape[-1],
-        "num_attention_heads": config["num_attention_heads"],
-        "consumed_train_samples": checkpoint.extra[SCHEDULER].get("num_steps", 0),
-    }
-    return kit.Global("argparse", "Namespace").instance(state)
+    if not (identity := job_args.identity_of(job)):
+        raise kit.OptionError(job_args.NO_IDENTITY)
+    return job_args.NAMESPACE.instance(identity)
 
 
 def _on_rank(value: Any, rank: int) -> Any:
@@ -236,36 +220,37 @@ def _flattened(path: kit.trees.Path, node: Any) -> Entries:
         yield path, node
 
 
-def _slot_entries(job: _Job, optimizer: Optimizer) -> Entries:
+def _slot_entries(keys: _Keys, optimizer: Optimizer) -> Entries:
     step, state = optimizer_writer.step_of(optimizer), optimizer.state
     for slot in dict.fromkeys(s for slots in state.values() for s in slots if s != "step"):
         tensors = {str(name): slots[slot] for name, slots in state.items() if slot in slots}
-        for key, tensor in job.keyed(tensors).items():
+        for key, tensor in keys.keyed(tensors).items():
             yield ("optimizer", "state", _OPTIMIZER_PREFIX + key, slot), tensor
             if step is not None:  # torch's Adam looks for it here, and the fused ones in the group
                 yield ("optimizer", "state", _OPTIMIZER_PREFIX + key, "step"), step
 
 
 def _group_entries(
-    job: _Job, optimizer: Optimizer, listed: list[groups.Group], target: Target
+    job: Job, keys: _Keys, optimizer: Optimizer, listed: Sequence[groups.Group]
 ) -> Entries:
     """Each parameter's copy of its group, with the keys that either kind of Adam asks for."""
-    step, layout = optimizer_writer.step_of(optimizer), target.layout
-    given = {key: rate for key in _RATES if (rate := getattr(target.options, key)) is not None}
-    if not all(key in {**given, **group} for group in listed for key in _RATES):
+    step, apart = optimizer_writer.step_of(optimizer), chain.has_experts_apart(job, listed)
+    listed = groups.with_rates(listed, job.options.rates)
+    if groups.lack_rates(listed):
         raise kit.OptionError(
             "The job takes the bounds of its learning rate from fsdp_dtensor, and the source has "
             "none. Give its --lr and --min-lr with -w max_lr= and -w min_lr=."
         )
-    defaults = {**kit.ADAMW_DEFAULTS, "bias_correction": True, "default_config": True, **given}
+    defaults = {**kit.ADAMW_DEFAULTS, "bias_correction": True, "default_config": True}
     if job.args.get("decoupled_weight_decay") is False:
         defaults["decoupled_weight_decay"] = False
     group_of = {name: index for index, g in enumerate(listed) for name in g.get("params", ())}
     for name in map(str, optimizer.state):
-        index = group_of.get(name, groups.candidates(name, job.model[name], listed)[0])
+        index = group_of.get(name, groups.candidates(name, keys.model[name], listed)[0])
         group = defaults | {key: value for key, value in listed[index].items() if key != "params"}
         if step is not None:
             group["step"] = kit.step_count(step)
-        if "ep" in layout.axes:
-            group["is_expert_parallel"] = layout.size("ep") > 1 and ".experts." in name
-        yield from _flattened(("optimizer", GROUPS, _OPTIMIZER_PREFIX + job.parameter(name)), group)
+        group["is_expert_parallel"] = apart and ".experts." in name
+        yield from _flattened(
+            ("optimizer", GROUPS, _OPTIMIZER_PREFIX + keys.parameter(name)), group
+        )

@@ -8,6 +8,7 @@ from ckptreg import toolkit as kit
 from ckptreg.toolkit import Note, Optimizer, Tensor
 from ckptreg_plugins.trainers.megatron.matching import State, UnnamedError
 from ckptreg_plugins.trainers.megatron.names import EMBEDDING, HEAD
+from ckptreg_plugins.trainers.megatron.options import RATES
 
 Group = Mapping[str, Any]
 
@@ -85,14 +86,23 @@ def beside_adam(state: Mapping[Any, Mapping[str, Any]]) -> set[str]:
     return stateful if len(others) < len(state) else set()
 
 
-def has_own_rate(group: Group) -> bool:
+def _has_own_rate(group: Group) -> bool:
     return bool(group.get("is_decoupled_lr") or not group.get("default_config", True))
+
+
+def with_rates(groups: Sequence[Group], rates: Mapping[str, float]) -> list[Group]:
+    """Set the bounds of the learning rate, except in groups that have bounds of their own."""
+    return [group if _has_own_rate(group) else {**group, **rates} for group in groups]
+
+
+def lack_rates(groups: Sequence[Group]) -> bool:
+    return not all(key in group for group in groups for key in RATES)
 
 
 def _traits(group: Group) -> tuple[bool, ...]:
     """Whether a group is not Adam's, is for experts, has its own learning rate, and decays."""
     for_experts, decays = bool(group.get("is_expert_parallel")), group.get("wd_mult", 1) != 0
-    return not is_adams(group), for_experts, has_own_rate(group), decays
+    return not is_adams(group), for_experts, _has_own_rate(group), decays
 
 
 def candidates(

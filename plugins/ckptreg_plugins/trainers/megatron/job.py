@@ -12,8 +12,15 @@ from attrs import frozen
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Layout, Note, Target
-from ckptreg_plugins.trainers.megatron import names, stages
-from ckptreg_plugins.trainers.megatron.options import WriteOptions
+from ckptreg_plugins.trainers.megatron import names, remainders, stages
+from ckptreg_plugins.trainers.megatron.options import (
+    BUCKET_FORMS,
+    DP_RESHARDABLE,
+    FSDP,
+    FSDP_DETAIL,
+    RESHARDABLE,
+    WriteOptions,
+)
 from ckptreg_plugins.trainers.megatron.rank_parameters import expert_counts
 
 _FLAGS = {
@@ -47,6 +54,30 @@ class Job:
     @property
     def has_new_layout(self) -> bool:
         return bool(self.layout.axes) and not self.target.keeps_layout
+
+    @property
+    def is_fsdp(self) -> bool:
+        asked = self.options.ckpt_format
+        return asked == FSDP if asked else FSDP_DETAIL in self.checkpoint.envelope.details
+
+    @property
+    def is_release(self) -> bool:
+        if self.options.release is None:
+            return not self.checkpoint.optimizer and self.options.iteration is None
+        return self.options.release
+
+    @cached_property
+    def sharding(self) -> str:
+        """The optimizer's form in torch_dist. Megatron loads remainders from only one."""
+        has_remainders = remainders.are_written(self.checkpoint, self.options)
+        return self.options.sharding or (DP_RESHARDABLE if has_remainders else RESHARDABLE)
+
+    @property
+    def has_buckets(self) -> bool:
+        """Whether the optimizer is written in a form that fits only this job's layout."""
+        return (
+            bool(self.checkpoint.optimizer) and not self.is_fsdp and self.sharding in BUCKET_FORMS
+        )
 
     @cached_property
     def args(self) -> Mapping[str, Any]:
@@ -121,6 +152,18 @@ class Job:
             raise kit.OptionError(f"ep={ep} needs a model with experts, and this one has none.")
         if odd := [count for count in self.experts if count % ep]:
             raise kit.OptionError(f"ep={ep} does not divide the model's {odd[0]} experts.")
+
+    def width_notes(self) -> list[Note]:
+        """Name an MLP that tensor parallelism cannot split. Refuse it if the output is split."""
+        for name, weight in self.checkpoint.model.items():
+            tp = self.etp if names.EXPERT.fullmatch(name) else self.layout.size("tp")
+            if name.endswith(".linear_fc2.weight") and weight.ndim == 2 and weight.shape[1] % tp:
+                problem = f"tp={tp} does not divide the MLP width of {weight.shape[1]} in {name}"
+                if self.has_buckets or self.is_fsdp:
+                    raise kit.OptionError(f"{problem}.")
+                advice = "so no job can have this layout. The output loads under any that fits"
+                return [Note("info", f"{problem}, {advice}.")]
+        return []
 
     def layout_note(self) -> Note:
         """Give the world size and Megatron's flags. Stages that do not fit are refused here."""

@@ -10,21 +10,29 @@ from ckptreg import toolkit as kit
 from ckptreg.toolkit import Foreign, Note
 from ckptreg_plugins.trainers.megatron import names, stages
 from ckptreg_plugins.trainers.megatron.job import Job
-from ckptreg_plugins.trainers.megatron.options import BUCKET_FORMS, MODEL_SPACE, SCHEDULER
+from ckptreg_plugins.trainers.megatron.options import MODEL_SPACE, SCHEDULER
 
-_NAMESPACE = kit.Global("argparse", "Namespace")
+NO_IDENTITY = (
+    "The output needs Megatron's args, and those need a model under Megatron's names and its "
+    "number of attention heads. Give that with -w assets=DIR, or "
+    "-w config='{\"num_attention_heads\": N}'."
+)
+NAMESPACE = kit.Global("argparse", "Namespace")
 
 
 def for_job(job: Job) -> tuple[Foreign | None, list[Note]]:
     """The source's args with the changes that the job needs, or a few new ones, or None."""
     if not job.args:
         return _new(job)
-    changes = _sizes(job) if _has_buckets(job) else {}
+    changes = _bucket_settings(job) if job.has_buckets else {}
     if job.options.consumed_samples is not None and _samples(job) == job.options.consumed_samples:
         changes["consumed_train_samples"] = job.options.consumed_samples
     notes = []
     if _loses_random_state(job):
-        changes["no_save_rng"] = True
+        # Megatron notices by itself if the args have another pp or tp.
+        saved = {**job.args, **changes}
+        if all(saved.get(key, 1) == job.layout.size(a) for a, key in names.SIZE_ARGS.items()):
+            changes["no_save_rng"] = True
         message = "The random states fit only the source's layout, so the job draws new ones."
         notes.append(Note("info", message))
     args = job.checkpoint.extra["args"]
@@ -32,8 +40,26 @@ def for_job(job: Job) -> tuple[Foreign | None, list[Note]]:
     return evolve(args, state={**args.attributes, **changes}) if changes else args, notes
 
 
-def _has_buckets(job: Job) -> bool:
-    return bool(job.checkpoint.optimizer) and job.options.sharding in BUCKET_FORMS
+def identity_of(job: Job) -> dict[str, int] | None:
+    """The args that a job compares with its own, and its place in the data, if they are known."""
+    model, heads = job.checkpoint.model, job.heads("attention heads")
+    if not (heads and names.EMBEDDING in model and names.is_megatron(model)):
+        return None
+    return {
+        "num_layers": len(stages.layers_of(model)),
+        "hidden_size": model[names.EMBEDDING].shape[-1],
+        "num_attention_heads": heads,
+        "consumed_train_samples": _samples(job),
+    }
+
+
+def _bucket_settings(job: Job) -> dict[str, Any]:
+    """The args that tell the buckets' order. For remainders, the reader has nothing else."""
+    virtual = len(job.stages) // job.layout.size("pp")
+    return _sizes(job) | {
+        "transformer_impl": job.transformer_impl or "transformer_engine",
+        "virtual_pipeline_model_parallel_size": virtual if virtual > 1 else None,
+    }
 
 
 def _sizes(job: Job) -> dict[str, Any]:
@@ -51,7 +77,7 @@ def _loses_random_state(job: Job) -> bool:
     """Whether the job would ask for random states that were not saved.
 
     They lie on a grid of pp and tp, to which some versions add the data-parallel ranks: always, or
-    under expert parallelism. Megatron notices another pp or tp by itself, and no other change.
+    under expert parallelism.
     """
     saved = job.checkpoint.extra.get("rng_state")
     shard = (
@@ -70,36 +96,29 @@ def _loses_random_state(job: Job) -> bool:
 def _new(job: Job) -> tuple[Foreign | None, list[Note]]:
     """Args for a source without Megatron's. A job compares them with flags that we cannot know."""
     options, model = job.options, job.checkpoint.model
-    needed = _has_buckets(job) or (job.checkpoint.optimizer and options.sharding == MODEL_SPACE)
-    heads = job.heads("attention heads") if names.is_megatron(model) else None
+    needed = job.has_buckets or (job.checkpoint.optimizer and options.sharding == MODEL_SPACE)
+    identity = identity_of(job)
     if options.args is False and needed:
-        raise kit.OptionError(f"Megatron loads {options.sharding} only with args.")
-    if (options.args or needed) and not (heads and names.EMBEDDING in model):
-        raise kit.OptionError(
-            "Megatron's args need a model under Megatron's names, and its number of attention "
-            "heads. Give that with -w assets=DIR, or -w config='{\"num_attention_heads\": N}'."
-        )
+        raise kit.OptionError(f"Megatron loads {job.sharding} only with args.")
+    if (options.args or needed) and not identity:
+        raise kit.OptionError(NO_IDENTITY)
     implied = options.args is None and options.consumed_samples is not None
-    if not (heads and names.EMBEDDING in model and (options.args or needed or implied)):
-        message = "Without args, the output needs Megatron 0.16 or later"
+    if not (identity and (options.args or needed or implied)):
+        message = "Without args, the output needs Megatron 0.16 or later."
         if job.checkpoint.optimizer:
-            message += ", the job reads its data from the start"
+            message += " The job reads its data from the start."
         if _samples(job):
-            message += ", and versions after 0.19 start the schedule from 0"
-        return None, [Note("info", f"{message}. -w args=true adds some.")] * names.is_megatron(
-            model
-        )
+            message += " Versions after 0.19 start the schedule from 0."
+        note = Note("info", f"{message} -w args=true adds some.")
+        return None, [note] if names.is_megatron(model) else []
     state = {
-        "num_layers": len(stages.layers_of(model)),
-        "hidden_size": model[names.EMBEDDING].shape[-1],
-        "num_attention_heads": heads,
-        "consumed_train_samples": _samples(job),
+        **identity,
         "no_save_rng": True,
-        **_sizes(job),
+        **(_bucket_settings(job) if job.has_buckets else _sizes(job)),
     }
     message = (
         f"The output has args, by which the data loader stands at {_samples(job)} samples. "
         "Megatron refuses them in a job with --vocab-file or --no-position-embedding: "
         "-w args=false leaves them out."
     )
-    return _NAMESPACE.instance(state), [Note("info", message)]
+    return NAMESPACE.instance(state), [Note("info", message)]

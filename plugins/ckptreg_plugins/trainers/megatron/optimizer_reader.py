@@ -52,7 +52,10 @@ def read(
         state, checks = _named_state(source, entries)
         if bucketed:
             ranks = _rank_entries(source, bucketed)
-            unnamed = {name: weight for name, weight in source.model.items() if name not in state}
+            # Our record tells what was frozen, which buckets of remainders cannot show.
+            listed = {name for group in record.get("param_groups", ()) for name in group["params"]}
+            wanted = (listed or source.model.keys()) - state.keys()
+            unnamed = {name: weight for name, weight in source.model.items() if name in wanted}
             found, more = _bucket_state(evolve(source, model=unnamed), bucketed, ranks, schema)
             state, checks = state | found, checks + more
             saved = _with_rank_entries(saved, ranks)

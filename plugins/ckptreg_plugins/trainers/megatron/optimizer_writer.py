@@ -69,8 +69,7 @@ class Saved:
 
 def saved(job: Job, optimizer: Optimizer, places: stacking.Places) -> Saved:
     links, notes = chain.links(job, optimizer, step_of(optimizer))
-    sharding = job.options.sharding or RESHARDABLE
-    if job.options.sharding and sharding != RESHARDABLE:
+    if (sharding := job.sharding) != RESHARDABLE:
         _require_form(job, links, sharding)
     masters = optimizer.state
     entries: dict[str, Any] = {}
@@ -143,7 +142,12 @@ def _require_form(job: Job, links: Sequence[chain.Link], sharding: str) -> None:
         ),
     }
     if fault := next(filter(faults.get, faults), None):
-        raise kit.OptionError(f"{sharding} {fault}. Without -w sharding, there is no such limit.")
+        advice = (
+            "Without -w sharding, there is no such limit"
+            if job.options.sharding
+            else "Remainders need that form, and -w remainders=false writes whole masters instead"
+        )
+        raise kit.OptionError(f"{sharding} {fault}. {advice}.")
 
 
 def _version_notes(job: Job) -> list[Note]:

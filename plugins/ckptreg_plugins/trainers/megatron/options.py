@@ -15,7 +15,9 @@ FSDP_DETAIL = f"{NAME}.{FSDP}"
 Sharding = Literal[
     "fully_reshardable", "fully_sharded_model_space", "dp_reshardable", "dp_zero_gather_scatter"
 ]
-RESHARDABLE, MODEL_SPACE, *BUCKET_FORMS = get_args(Sharding)
+RESHARDABLE, MODEL_SPACE, DP_RESHARDABLE, GATHERED = get_args(Sharding)
+BUCKET_FORMS = (DP_RESHARDABLE, GATHERED)
+RATES = ("max_lr", "min_lr")
 
 
 def _load_schema(given: Any) -> kit.Schema:
@@ -52,7 +54,7 @@ class WriteOptions:
     release: bool | None = kit.option(
         None, "Write weights to start from, and no iteration. By default, if there is no optimizer."
     )
-    iteration: int | None = kit.option(None, "By default the source's, or the optimizer's step.")
+    iteration: int | None = kit.option(None, "By default the source's step count.")
     consumed_samples: int | None = kit.option(
         None, "Where the learning rate schedule stands, if the source has not Megatron's own."
     )
@@ -81,16 +83,22 @@ class WriteOptions:
         None, "Each pipeline stage's layers, as in 3,4,4,2. More than pp interleave.", _parse_stages
     )
     sharding: Sharding | None = kit.option(
-        None, "The distributed optimizer's form. By default fully_reshardable, which 0.14 lacks."
+        None,
+        "The optimizer's form. By default fully_reshardable, or for remainders dp_reshardable.",
     )
-    max_lr: float | None = kit.option(None, "The job's --lr, by which 0.19 and later find a group.")
-    min_lr: float | None = kit.option(None, "The job's --min-lr, likewise.")
+    max_lr: float | None = kit.option(None, "The job's --lr, for fsdp_dtensor and from 0.19 on.")
+    min_lr: float | None = kit.option(None, "The job's --min-lr, for the same jobs.")
     torch_adam: bool | None = kit.option(
         None, "Whether a job without the distributed optimizer has torch's Adam, and no fused one."
     )
     args: bool | None = kit.option(
         None, "Add args if the source has none, as Megatron before 0.16 needs."
     )
+
+    @property
+    def rates(self) -> dict[str, float]:
+        """The bounds of the learning rate that were given."""
+        return {key: rate for key in RATES if (rate := getattr(self, key)) is not None}
 
     def __attrs_post_init__(self) -> None:
         if min(self.iteration or 0, self.consumed_samples or 0) < 0:

@@ -12,7 +12,7 @@ from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Note, Optimizer, Tensor
-from ckptreg_plugins.trainers.megatron.options import NAME, WriteOptions
+from ckptreg_plugins.trainers.megatron.options import DP_RESHARDABLE, NAME, WriteOptions
 
 _DETAIL = f"{NAME}.remainders"
 """The key of the envelope's details that says whether the job keeps remainders."""
@@ -55,20 +55,31 @@ def joined(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
     return _marked(_with_masters(checkpoint, masters), True)
 
 
-def fit(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
-    """Decide whether remainders are written, and if so round the weights as that job does."""
-    optimizer, model = checkpoint.optimizer, checkpoint.model
-    had = checkpoint.envelope.details.get(_DETAIL)
+def are_written(checkpoint: Checkpoint, options: WriteOptions) -> bool:
+    """Whether the job keeps remainders: it has to be distributed, and to train bfloat16 weights."""
+    details, trained = checkpoint.envelope.details, checkpoint.optimizer
+    is_asked = details.get(_DETAIL) if options.remainders is None else options.remainders
     is_distributed = options.distributed_optimizer
     if is_distributed is None:
-        is_distributed = getattr(checkpoint.envelope.details.get(NAME), "distributed", True)
-    names = _with_narrow_weights(optimizer, model) if optimizer and is_distributed else []
+        is_distributed = getattr(details.get(NAME), "distributed", True)
+    if not (is_asked and is_distributed and trained):
+        return False
+    return any(
+        w.dtype.name == "bfloat16" for n, w in checkpoint.model.items() if n in trained.state
+    )
+
+
+def fit(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
+    """If remainders are written, round the weights as that job does."""
+    optimizer, model = checkpoint.optimizer, checkpoint.model
+    is_wanted = are_written(checkpoint, options)
+    names = _with_narrow_weights(optimizer, model) if optimizer and is_wanted else []
     if options.remainders and not names:
         raise kit.OptionError(
             "-w remainders=true needs bfloat16 weights with the state of a distributed optimizer. "
             "--dtype bf16 rounds the weights."
         )
-    if not names or not (had if options.remainders is None else options.remainders):
+    if not names:
         return _marked(checkpoint, False)
     masters = _masters(checkpoint)
     halves = {name: kit.split_master(masters[name]) for name in names}
@@ -77,12 +88,16 @@ def fit(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
         "The masters are written as remainders, which only a job with "
         "--use-precision-aware-optimizer can use. -w remainders=false writes them whole."
     )
-    if options.sharding != "dp_reshardable":
-        message += " That job loads them only from -w sharding=dp_reshardable."
     if any(weights[name] != model[name] for name in names):
         message += " The weights are the masters, rounded as that optimizer rounds them."
     weights |= {tie: weights[name] for tie, name in checkpoint.aliases.items() if name in weights}
     checkpoint = evolve(checkpoint.with_notes(Note("info", message)), model={**model, **weights})
+    if options.sharding not in (None, DP_RESHARDABLE):
+        message = (
+            f"Megatron 0.16 loads remainders only from {DP_RESHARDABLE}, and not from "
+            f"{options.sharding}. Leave out -w sharding, or give -w remainders=false."
+        )
+        checkpoint = checkpoint.with_notes(Note("warning", message))
     rejoined = {name: kit.join_master(*halves[name]) for name in names}
     return _marked(_with_masters(checkpoint, rejoined), True)
 

@@ -22,8 +22,7 @@ from ckptreg_plugins.trainers.megatron.common import SourceDetails
 from ckptreg_plugins.trainers.megatron.job import Job
 from ckptreg_plugins.trainers.megatron.names import EMBEDDING, HEAD, SHARD
 from ckptreg_plugins.trainers.megatron.options import (
-    BUCKET_FORMS,
-    RESHARDABLE,
+    FSDP,
     SCHEDULER,
     WriteOptions,
 )
@@ -37,6 +36,8 @@ _BACKENDS = {
 _CONTENT = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
 _IS_INTERLEAVED = {"megatron": False, "megatron-interleaved": True}
 _LAYER_PATTERNS = ("moe_layer_freq", "linear_attention_freq", "heterogeneous_layers_config_path")
+_FSDP_OPTIONS = ("swiglu", "grouped_experts")
+_TORCH_DIST_OPTIONS = ("sharding", "stack_layers", "stages", "torch_adam", "args")
 _OWN_OBJECTS = ("args", "rerun_state_machine")
 _SCHEDULE = ("max_lr", "min_lr", "lr_warmup_steps", "lr_decay_steps", "lr_decay_style")
 
@@ -49,19 +50,20 @@ def fit(checkpoint: Checkpoint, target: Target) -> Checkpoint:
     checkpoint = checkpoint.with_notes(*_unused(Job(checkpoint, target)))
     checkpoint = _with_true_row_order(_without_tied_head(_with_extra_states_apart(checkpoint)))
     job = Job(checkpoint, target)
-    is_fixed = options.stages or (checkpoint.optimizer and options.sharding in BUCKET_FORMS)
-    if (job.has_new_layout or is_fixed) and names.is_megatron(checkpoint.model):
+    if (job.has_new_layout or job.has_buckets or options.stages) and names.is_megatron(
+        job.checkpoint.model
+    ):
         job.require_fit()
-        checkpoint = checkpoint.with_notes(job.layout_note())
+        checkpoint = checkpoint.with_notes(job.layout_note(), *job.width_notes())
     if checkpoint.optimizer:
         checkpoint = optimizer_writer.fit(checkpoint, chain.kind_of(job))
-    if not _is_release(checkpoint, options):
+    if not job.is_release:
         checkpoint = _with_progress(checkpoint, options)
     return checkpoint
 
 
 def plan(checkpoint: Checkpoint, target: Target) -> Plan:
-    job, options, size = Job(checkpoint, target), target.options, target.layout.world_size
+    job, size = Job(checkpoint, target), target.layout.world_size
     is_new_spec = job.transformer_impl != job.args.get("transformer_impl")
     places = stacking.places_for(
         checkpoint, _stacks_layers(job), job.transformer_impl == "local", is_new_spec
@@ -76,7 +78,7 @@ def plan(checkpoint: Checkpoint, target: Target) -> Plan:
         saved = optimizer_writer.saved(job, optimizer, places)
         entries |= saved.entries
         shared["optimizer"], attributes = saved.common, saved.attributes
-        shared["content_metadata"]["distrib_optim_sharding_type"] = options.sharding or RESHARDABLE
+        shared["content_metadata"]["distrib_optim_sharding_type"] = job.sharding
         record, notes = record | optimizer_writer.record(optimizer), notes + saved.notes
     record = {key: value for key, value in record.items() if value}
     if _has_objects(record):
@@ -85,8 +87,7 @@ def plan(checkpoint: Checkpoint, target: Target) -> Plan:
     elif record:
         shared[common.RECORD] = {"version": 1, **record}
 
-    release = _is_release(checkpoint, options)
-    iteration = folder.RELEASE if release else str(checkpoint.extra["iteration"])
+    iteration = folder.RELEASE if job.is_release else str(checkpoint.extra["iteration"])
     prefix = f"{folder.name_of(iteration)}/"
     files = [
         PlannedFile(prefix + folder.COMMON, kit.plan_torch_save(shared)),
@@ -114,6 +115,9 @@ def _stacks_layers(job: Job) -> bool | None:
 
 def _unused(job: Job) -> list[Note]:
     checkpoint, options, notes = job.checkpoint, job.options, []
+    others = _TORCH_DIST_OPTIONS if job.is_fsdp else _FSDP_OPTIONS
+    form = FSDP if job.is_fsdp else "torch_dist"
+    notes += kit.unused_options(options, others, f"the output is in the {form} format")
     if job.args:
         notes += kit.unused_options(options, ["args"], "the source has Megatron's own")
     if options.release:
@@ -124,19 +128,13 @@ def _unused(job: Job) -> list[Note]:
     elif chain.kind_of(job) == "distributed":
         reason = "the distributed optimizer saves its step alike for every Adam"
         notes += kit.unused_options(options, ["torch_adam"], reason)
-    if checkpoint.optimizer and SCHEDULER in checkpoint.extra:
+    if checkpoint.optimizer and _has_scheduler(checkpoint):
         reason = "the source has Megatron's own scheduler"
         notes += kit.unused_options(options, ["consumed_samples"], reason)
     if not names.is_megatron(checkpoint.model):
         reason = "the names are not those of a Megatron model"
         notes += kit.unused_options(options, ["transformer_impl", "stack_layers", "stages"], reason)
     return notes
-
-
-def _is_release(checkpoint: Checkpoint, options: WriteOptions) -> bool:
-    if options.release is None:
-        return not checkpoint.optimizer and options.iteration is None
-    return options.release
 
 
 def _with_extra_states_apart(checkpoint: Checkpoint) -> Checkpoint:
@@ -194,26 +192,48 @@ def _without(checkpoint: Checkpoint, weights: Iterable[str]) -> Checkpoint:
 def _with_progress(checkpoint: Checkpoint, options: WriteOptions) -> Checkpoint:
     """Add the iteration and the scheduler state that a job needs to resume."""
     extra = dict(checkpoint.extra)
+    # Megatron's and DeepSpeed's own counts come before any `step` that a script saved with them.
     counts = [options.iteration, extra.get("iteration"), extra.get("global_steps")]
-    count = next((n for n in counts if type(n) is int and n >= 0), None)
+    counts += [kit.find_progress(checkpoint).step, 0]
+    count = next(n for n in counts if type(n) is int and n >= 0)
     if options.iteration is None and extra.get("iteration", count) is not count:
         raise kit.OptionError(
             "The extra state's `iteration` is no count. -w iteration=N replaces it with one."
         )
-    step = checkpoint.optimizer and optimizer_writer.step_of(checkpoint.optimizer)
-    extra["iteration"] = kit.step_count(step or 0) if count is None else count
-    if checkpoint.optimizer and SCHEDULER not in extra:
-        given = [options.consumed_samples, extra.get("global_samples"), 0]
+    extra["iteration"] = count
+    if checkpoint.optimizer and not _has_scheduler(checkpoint):
+        earlier = extra.get(SCHEDULER, {}).get("num_steps")
+        given = [options.consumed_samples, earlier, extra.get("global_samples"), 0]
         samples = next(n for n in given if type(n) is int)
         extra[SCHEDULER] = {**dict.fromkeys(_SCHEDULE), "num_steps": samples}
         message = (
             "The source has no Megatron scheduler or random state. Resume with --no-load-rng "
             "--override-opt-param-scheduler: the job then draws new random states. The schedule "
-            f"stands at {samples} samples; "
-            "-w consumed_samples= sets that."
+            f"stands at {samples} samples; -w consumed_samples= sets that."
         )
         checkpoint = checkpoint.with_notes(Note("info", message))
+        if count and not samples and options.consumed_samples is None:
+            checkpoint = checkpoint.with_notes(_restart_note(checkpoint, count))
     return evolve(checkpoint, extra=extra)
+
+
+def _has_scheduler(checkpoint: Checkpoint) -> bool:
+    """Whether the source has Megatron's own. One from an earlier conversion has only a count."""
+    saved = checkpoint.extra.get(SCHEDULER)
+    is_made = isinstance(saved, dict) and all(saved.get(key, 0) is None for key in _SCHEDULE)
+    return SCHEDULER in checkpoint.extra and not is_made
+
+
+def _restart_note(checkpoint: Checkpoint, step: int) -> Note:
+    """Say that the schedule starts again. A run that shows no sign of one may lose nothing."""
+    groups = checkpoint.optimizer.param_groups if checkpoint.optimizer else ()
+    # Each of torch's schedulers adds `initial_lr` to the groups, whether it is saved or not.
+    had_schedule = kit.find_progress(checkpoint).scheduler or any("initial_lr" in g for g in groups)
+    message = (
+        f"The run is at step {step}, but Megatron's schedule counts samples, and would start its "
+        "warm-up again from 0. Give -w consumed_samples=N: the step times the global batch size."
+    )
+    return Note("warning" if had_schedule else "info", message)
 
 
 def _common(
