@@ -193,8 +193,13 @@ def test_fsdp_dtensor_keeps_its_expert_parallelism(jobs, tmp_path):
     assert ckptreg.read(jobs / "fsdp/run").layout.size("ep") == 2
     ckptreg.write(jobs / "fsdp/run", tmp_path / "out", layout="dp=2")
     assert ckptreg.read(tmp_path / "out").layout.size("ep") == 1
-    groups = [v for key, v in entries(tmp_path / "out").items() if key.endswith("expert_parallel")]
-    assert set(groups) == {False}
+
+
+def test_fsdp_dtensor_has_the_experts_in_the_others_groups(jobs, tmp_path):
+    """As Megatron's own save under ep=2 has them. It refuses a group whose members disagree."""
+    ckptreg.write(jobs / "tensor/dist", tmp_path / "out", layout="ep=2", ckpt_format="fsdp_dtensor")
+    for run in jobs / "fsdp/run", tmp_path / "out":
+        assert {v for k, v in entries(run).items() if k.endswith(".is_expert_parallel")} == {False}
 
 
 def test_fsdp_dtensor_under_transformer_engines_names(jobs, tmp_path):

@@ -17,7 +17,7 @@ from ckptreg_plugins.trainers.megatron import bucket_contents, remainder_buckets
 from ckptreg_plugins.trainers.megatron.bucket_contents import NAME, Bucket as Bucket
 from ckptreg_plugins.trainers.megatron.matching import State, StrayMasterError, UnnamedError
 from ckptreg_plugins.trainers.megatron.names import CHAIN, EMBEDDING, ETP_ARG, EXPERT, HEAD
-from ckptreg_plugins.trainers.megatron.rank_parameters import Column, Modules, columns
+from ckptreg_plugins.trainers.megatron.rank_parameters import Column, Modules, Parameter, columns
 
 KEY = re.compile(
     rf"(?P<chain>{CHAIN}).*?dp_group_idx_(?P<rank>\d+)\.gbuf_idx_(?P<buffer>\d+)\."
@@ -113,7 +113,7 @@ def _column_state(
             buckets = _without_predictors_embedding(buckets, weights[EMBEDDING])
         # The last stage has a copy of a tied embedding, with a copy of its state.
         weights = {HEAD: weights[EMBEDDING], **weights}
-    failures = []
+    failures: list[tuple[Exception, dict[str, Parameter], dict[str, Tensor]]] = []
     for modules in Modules.possible(args, any(map(EXPERT.fullmatch, weights))):
         parameters = modules.parameters(weights)
         joined = {name: parameters[name].join(weights) for name in reversed(parameters)}

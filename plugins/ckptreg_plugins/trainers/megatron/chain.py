@@ -59,7 +59,7 @@ def links(job: Job, optimizer: Optimizer, step: Any) -> tuple[list[Link], list[N
     listed, notes = groups.for_megatron(optimizer, job.checkpoint.model)
     listed = groups.with_rates(listed, job.options.rates)
     notes += [_NO_RATES] if groups.lack_rates(listed) else []
-    others, apart = groups.beside_adam(optimizer.state), has_experts_apart(job, listed)
+    others, apart = groups.beside_adam(optimizer.state), _has_experts_apart(job, listed)
     if not apart and "ep" not in job.layout.axes and _were_apart(listed):
         notes.append(_NO_EP)
     # The members of each group's kind: beside Adam or not, and experts or not.
@@ -114,7 +114,7 @@ def _groups(
     return made
 
 
-def has_experts_apart(job: Job, listed: Sequence[groups.Group]) -> bool:
+def _has_experts_apart(job: Job, listed: Sequence[groups.Group]) -> bool:
     """Whether the job has expert parallelism, and so an optimizer for the experts alone."""
     if job.has_new_layout or job.has_buckets or "ep" in job.layout.axes:
         return job.layout.size("ep") > 1

@@ -9,7 +9,6 @@ from attrs import evolve, frozen
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Layout, Note, Optimizer, Plan, PlannedFile, Target, Tensor
 from ckptreg_plugins.trainers.megatron import (
-    chain,
     common,
     folder,
     groups,
@@ -234,7 +233,10 @@ def _group_entries(
     job: Job, keys: _Keys, optimizer: Optimizer, listed: Sequence[groups.Group]
 ) -> Entries:
     """Each parameter's copy of its group, with the keys that either kind of Adam asks for."""
-    step, apart = optimizer_writer.step_of(optimizer), chain.has_experts_apart(job, listed)
+    step = optimizer_writer.step_of(optimizer)
+    # In 0.16 the experts share the others' groups, and a job refuses copies of a group that differ.
+    is_same_job = job.target.keeps_layout and FSDP_DETAIL in job.checkpoint.envelope.details
+    shared = {} if is_same_job else {"is_expert_parallel": False}
     listed = groups.with_rates(listed, job.options.rates)
     if groups.lack_rates(listed):
         raise kit.OptionError(
@@ -248,9 +250,9 @@ def _group_entries(
     for name in map(str, optimizer.state):
         index = group_of.get(name, groups.candidates(name, keys.model[name], listed)[0])
         group = defaults | {key: value for key, value in listed[index].items() if key != "params"}
+        group |= shared
         if step is not None:
             group["step"] = kit.step_count(step)
-        group["is_expert_parallel"] = apart and ".experts." in name
         yield from _flattened(
             ("optimizer", GROUPS, _OPTIMIZER_PREFIX + keys.parameter(name)), group
         )
