@@ -161,6 +161,7 @@ _BY_PAGE = {
     ),
     ("formats/gguf", "run/step_900"): _qwen3_run,
     ("formats/megatron", "run"): lambda path: _run(path, "megatron", None, config=_LLAMA),
+    ("formats/megatron", "gpt_run"): _corpus("megatron-torch-dist-dp-reshardable-tp2-dp2"),
     ("formats/megatron-other-forms", "run"): _corpus("megatron-legacy-tp2-pp2"),
     ("transforms", "run/step_900"): _with_masters,
 }
