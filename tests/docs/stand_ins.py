@@ -217,6 +217,7 @@ _BY_PAGE = {
     ("formats/torchtune", "run"): _trainer_folder("torchtune/full"),
     ("formats/gguf", "run/step_900"): _qwen3_run,
     ("formats/megatron", "run"): lambda path: _run(path, "megatron", None, config=_LLAMA),
+    ("formats/megatron", "gpt_run"): _corpus("megatron-torch-dist-dp-reshardable-tp2-dp2"),
     ("formats/megatron-other-forms", "run"): _corpus("megatron-legacy-tp2-pp2"),
     ("checking", "run/step_800"): _qwen3_run,
     ("quantization", "hf_model"): _pretrained("llama"),
