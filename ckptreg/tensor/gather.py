@@ -166,7 +166,8 @@ class Gatherer:
         wanted = box if part.box is box else part.box.intersect(box)
         assert wanted, "aligning adds no whole unit to a box"
         target = out if wanted is box else part_of(out, wanted.relative_to(box))
-        if wanted == part.box and target.flags.c_contiguous:
+        # A leaf's values come in an array of its own, which can be copied to any strides.
+        if wanted == part.box and (target.flags.c_contiguous or not inputs):
             op.compute_bits(self, part.box, inputs, target)
         else:
             op.compute_bits(self, part.box, inputs, result := np.empty(part.box.sizes, out.dtype))

@@ -452,18 +452,17 @@ class Cast(Elementwise):
         return [Shard(shard.box, self.region(shard.box), shard.rank) for shard in self.base.shards]
 
     def apply(self, gatherer: Gatherer, box: Box, values: Array, out: Array) -> None:
-        if (self.base.dtype.name, self.dtype.name) == ("bfloat16", "float32"):
-            out[:] = values  # the upper half of the bits, for which torch need not be imported
-            out <<= 16
-            return
-        from ckptreg.tensor.numbers import keep_nans
+        from ckptreg.tensor.casts import KEPT_NANS, TORCH_NANS, cast_bits
         from ckptreg.tensor.overflow import add_overflows, overflowing
-        from ckptreg.tensor.torch_bridge import wrap
 
-        wrap(out, self.dtype).copy_(wrap(values, self.base.dtype))
-        if self.label is None:
-            keep_nans(values, self.base.dtype.name, out, self.dtype.name)
-        elif self.label and gatherer.finds_overflows:
+        source, target = self.base.dtype.name, self.dtype.name
+        if nans := (KEPT_NANS if self.label is None else TORCH_NANS).get((source, target)):
+            cast_bits(values, source, out, target, nans)
+        else:
+            from ckptreg.tensor.torch_bridge import wrap
+
+            wrap(out, self.dtype).copy_(wrap(values, self.base.dtype))
+        if self.label and gatherer.finds_overflows:
             found = overflowing(self, box, self.base.dtype, values, out)
             add_overflows(gatherer.overflows, {self.label: found})
 

@@ -8,7 +8,7 @@ from ckptreg.tensor.dtypes import DType
 from ckptreg.tensor.gather import Array
 
 _SLICE = 1 << 16
-_INFINITY_BITS = {
+INFINITY_BITS = {
     "float16": 0x7C00,
     "bfloat16": 0x7F80,
     "float32": 0xFF << 23,
@@ -23,7 +23,7 @@ def slices(size: int) -> Iterator[slice]:
 
 def surely_finite(bits: Array, dtype: DType) -> bool:
     """Test quickly that there is no NaN or infinity. The rarer float dtypes always fail."""
-    if (infinity := _INFINITY_BITS.get(dtype.name)) is None:
+    if (infinity := INFINITY_BITS.get(dtype.name)) is None:
         return dtype.kind not in ("float", "complex")
     # The greatest signed value shows positive ones, and the greatest unsigned value negative ones.
     sign = 1 << (8 * dtype.itemsize - 1)
@@ -45,25 +45,6 @@ def as_numbers(bits: Array, dtype: DType) -> Array:
     return bits if dtype.kind == "opaque" else bits.view(dtype.name)
 
 
-def keep_nans(values: Array, source: str, out: Array, target: str) -> None:
-    """Give each NaN its sign and payload again, so that narrowing undoes widening exactly."""
-    if {source, target} not in ({"float32", "bfloat16"}, {"float32", "float16"}):
-        return
-    wide, narrow = (values, out) if source == "float32" else (out, values)
-    if not wide.size or not np.isnan(wide.view("<f4").max()):
-        return
-    nans, words, halves = np.isnan(wide.view("<f4")), wide.view("<u4"), narrow.view("<u2")
-    bits = 10 if "float16" in (source, target) else 7  # of the mantissa
-    mask = (1 << bits) - 1
-    if source == "float32":
-        payloads = (words[nans] >> 23 - bits) & mask
-        payloads[payloads == 0] = 1 << bits - 1  # with none it would be an infinity
-        halves[nans] = (words[nans] >> 31 << 15) | (0x7FFF - mask) | payloads
-    else:
-        own = halves[nans].astype("<u4")
-        words[nans] = (own >> 15 << 31) | (0xFF << 23) | ((own & mask) << 23 - bits)
-
-
 def same_when_rounded(wide: bytes, narrow: bytes, dtype: str) -> bool:
     """Whether float32 values round to these 16-bit ones. Any NaN will do, as devices differ."""
     bits, found = np.frombuffer(wide, "<u4"), np.frombuffer(narrow, "<u2")
@@ -72,5 +53,5 @@ def same_when_rounded(wide: bytes, narrow: bytes, dtype: str) -> bool:
     else:
         with np.errstate(all="ignore"):
             rounded = bits.view("<f4").astype("<f2").view("<u2").astype("<u4")
-    is_nan = found & 0x7FFF > _INFINITY_BITS[dtype]
+    is_nan = found & 0x7FFF > INFINITY_BITS[dtype]
     return bool(np.where(np.isnan(bits.view("<f4")), is_nan, rounded == found).all())

@@ -50,8 +50,11 @@ def call_compute(op: Any, box: Box, inputs: Sequence[NDArray[Any]], out: NDArray
         raise PluginError(f"{type(op).__name__} gave {found} for {box}, and must give {wanted}.")
     if is_array:
         out[...] = np.asarray(result).view(out.dtype)
-    else:
+    elif out.flags.c_contiguous:
         _as_torch(out, op.dtype).copy_(result.detach())
+    else:
+        _as_torch(packed := np.empty(out.shape, out.dtype), op.dtype).copy_(result.detach())
+        out[...] = packed
 
 
 def _as_torch(bits: NDArray[Any], dtype: DType) -> Any:

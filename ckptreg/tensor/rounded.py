@@ -1,4 +1,4 @@
-"""Ops that compute in a wide dtype and round once. Only float16 makes them import torch."""
+"""Ops that compute in a wide dtype and round once. They need no torch."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,6 +6,7 @@ import numpy as np
 from attrs import frozen
 
 from ckptreg.tensor.box import Box
+from ckptreg.tensor.casts import TORCH_NANS, cast_bits
 from ckptreg.tensor.dtypes import DType, as_dtype
 from ckptreg.tensor.gather import Array, Gatherer, part_of
 from ckptreg.tensor.lazy import Op
@@ -48,36 +49,21 @@ def bands(box: Box) -> Iterator[Box]:
 
 def widened(bits: Array, dtype: DType) -> Array:
     """The values of contiguous `bits`, in a new array of their shape and of float32 or wider."""
-    if dtype.name == "bfloat16":
-        words = bits.astype(np.uint32)
-        words <<= 16
+    if nans := TORCH_NANS.get((dtype.name, "float32")):
+        words = np.empty(bits.shape, np.uint32)
+        cast_bits(bits.reshape(-1), dtype.name, words.reshape(-1), "float32", nans)
         return words.view(np.float32)
-    if dtype.name == "float16":
-        from ckptreg.tensor.torch_bridge import as_torch  # NumPy converts these ten times slower
-
-        return as_torch(bits, dtype).float().numpy()
     return as_numbers(bits, dtype).reshape(bits.shape).copy()
 
 
 def _round(values: Array, dtype: DType, out: Array) -> None:
     """Round to the nearest value of `dtype`, and to the even one of two that are as near."""
-    if dtype.name == "float16" and values.itemsize == 4:
-        from ckptreg.tensor.torch_bridge import wrap
-
-        wrap(out, dtype).copy_(wrap(values, as_dtype("float32")))
-    elif dtype.name == "bfloat16":
-        _round_to_bfloat16(values.astype(np.float32, copy=False), out)
+    if dtype.name == "bfloat16":
+        words = np.ascontiguousarray(values, np.float32).view(np.uint32)
+        cast_bits(words, "float32", out, "bfloat16", lambda nans: _BFLOAT16_NAN)
+    elif dtype.name == "float16" and values.itemsize == 4:
+        cast_bits(
+            values.view(np.uint32), "float32", out, "float16", TORCH_NANS["float32", "float16"]
+        )
     else:
         out.view(dtype.name)[:] = values
-
-
-def _round_to_bfloat16(values: Array, out: Array) -> None:
-    words = values.view(np.uint32)
-    rounded = words >> 16
-    rounded &= 1
-    rounded += 0x7FFF
-    rounded += words
-    rounded >>= 16
-    out[:] = rounded
-    if np.isnan(values.max()):  # the carry may have made a number of a NaN
-        out[np.isnan(values)] = _BFLOAT16_NAN
