@@ -1,6 +1,7 @@
 """The memory budget, and how it is divided into workers and blocks."""
 
 import os
+from collections.abc import Sequence
 from typing import Self
 
 from attrs import evolve, field, frozen
@@ -14,6 +15,9 @@ _SMALLEST_BLOCK = 4 << 10
 # A worker holds a block, a piece of it on its way out, and one for each nested lazy operation.
 _BLOCKS_PER_WORKER = 8
 _MOST_DEFAULT_JOBS = 8
+_LEAST_STORE_JOBS = 6
+_CACHE_SHARE = 3 / 8  # by default 96 MiB, which holds two parts of each of 8 files
+_WINDOWS_KEPT = 3  # workers begin the next ones while the last steps of one still run
 
 
 @frozen(kw_only=True)
@@ -44,6 +48,24 @@ class Budget:
     def buffer_bytes(self) -> int:
         """The most that all workers hold together."""
         return self.workers * self.block_bytes * _BLOCKS_PER_WORKER
+
+    def for_a_store(self) -> Self:
+        """Have more workers than a few cores would get, as they mostly wait for the network."""
+        return evolve(
+            self, jobs=self.jobs or max(self.workers, _LEAST_STORE_JOBS), block=self.block_bytes
+        )
+
+    def less_cache(self, windows: Sequence[int]) -> tuple[Self, int]:
+        """Set a cache aside for steps that each share a window of so many bytes with others.
+
+        Return the budget of the workers and the size of the cache, which is 0 if it would not help.
+        """
+        spare = self.max_memory - self.block_bytes * _BLOCKS_PER_WORKER
+        most = min(int(self.max_memory * _CACHE_SHARE), spare)
+        if not windows or sorted(windows)[len(windows) // 2] > most:
+            return self, 0
+        cache = min(most, _WINDOWS_KEPT * max(windows))
+        return evolve(self, max_memory=self.max_memory - cache, block=self.block_bytes), cache
 
     def with_block(self, block_bytes: int) -> Self:
         """Fix the size of a block. There are fewer workers if the budget needs that."""

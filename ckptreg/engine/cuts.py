@@ -53,6 +53,9 @@ def part_bounds(
         start = cuts[-1]
         next_distant = distant[at] if (at := bisect_left(distant, start)) < len(distant) else size
         cut = max(start + least, min(start + sizes.usual, next_distant))
+        # A short tail would share a part with the next distant checksum, and be read twice.
+        if (at := bisect_left(distant, cut)) < len(distant) and distant[at] - cut < least:
+            cut = distant[at]
         if (at := bisect_left(joined, (cut, 0)) - 1) >= 0:
             cut = max(cut, min(joined[at][1], cut + 2 * hold))
         if cut >= size or (cut := _rounded_up(file, offsets, cut)) >= size:

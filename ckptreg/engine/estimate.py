@@ -13,7 +13,7 @@ from ckptreg.engine.batches import Batch, Batches
 from ckptreg.engine.executors.base import tasks_of_size
 from ckptreg.engine.schedule import Schedule
 from ckptreg.engine.settings import Settings
-from ckptreg.engine.steps import Send, Span
+from ckptreg.engine.steps import Send, Span, windows
 from ckptreg.plan import Estimate, Plan
 from ckptreg.storage.staging.output import Output, RemoteOutput
 from ckptreg.tensor import Box, Elementwise, Tensor, bytes_read_alone, runs, stored_bytes
@@ -95,7 +95,10 @@ def _bytes_stored(tensor: Tensor, bands: Sequence[Band]) -> int:
 def _cost_of_parts(schedule: Schedule, settings: Settings) -> _Cost:
     steps: list[Any] = [*schedule.first, *schedule.late]
     tasks = _count_tasks(steps, settings.block_bytes)
-    return _Cost(sum(map(_bytes_read, steps)), tasks, _resident_bytes())
+    workers, cache_bytes = settings.less_cache(windows(steps))
+    saved = sum(shared.saved for shared in schedule.shared.values()) if cache_bytes else 0
+    more = cache_bytes + workers.buffer_bytes - settings.buffer_bytes
+    return _Cost(sum(map(_bytes_read, steps)) - saved, tasks, _resident_bytes() + more)
 
 
 def _count_tasks(steps: Sequence[Any], block_bytes: int) -> int:

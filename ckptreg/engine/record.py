@@ -15,7 +15,7 @@ from ckptreg.engine.worker import Outcome
 from ckptreg.tensor.checksums import RecordChecksums, key_of
 from ckptreg.tensor.overflow import Overflows, add_overflows
 
-_VERSION = 2
+_VERSION = 3
 _Save = Callable[[dict[str, Any]], None]
 
 

@@ -8,15 +8,17 @@ the CRC32s of what they wrote by its place in the output, and later steps combin
 import struct
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from attrs import field, frozen
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from ckptreg.engine.sharing import Shared
 from ckptreg.engine.worker import Worker
 from ckptreg.storage.client import Blocks
 from ckptreg.storage.staging.output import LocalOutput, Upload
-from ckptreg.tensor import Box, Tensor, boxes_of_range
+from ckptreg.tensor import Box, Tensor, boxes_of_range, runs
 from ckptreg.tensor.gather import bytes_of, part_of
 
 Place = tuple[str, int]
@@ -119,18 +121,32 @@ class Span:
     stop: int
     place: Place
     summed: bool
+    shared: Sequence[Shared] = ()
+    """What it is made of that other spans read too."""
 
     @property
     def nbytes(self) -> int:
         return self.stop - self.start
 
+    def _boxes(self) -> Iterable[Box]:
+        width = self.tensor.dtype.itemsize
+        return boxes_of_range(self.tensor.shape, self.start // width, -(-self.stop // width))
+
+    def shared_rows(self) -> Iterator[tuple[Shared, Box]]:
+        """Yield the boxes that it wants of shared tensors."""
+        by_id = {id(each.tensor): each for each in self.shared}
+        for box in self._boxes() if by_id else ():
+            for base, run in runs(self.tensor, box):
+                if id(base) in by_id:
+                    yield by_id[id(base)], run
+
     def blocks(self, worker: Worker, crcs: Crcs) -> Iterator[memoryview]:
         """Yield the bytes, and then add their CRC32 to `crcs` if a checksum covers them."""
         width, total = self.tensor.dtype.itemsize, 0
         at = self.start - self.start % width  # equal parts may split an element
-        for box in boxes_of_range(self.tensor.shape, at // width, -(-self.stop // width)):
+        for box in self._boxes():
             for band in box.bands(worker.scratch_bytes // width):
-                with worker.load(self.tensor, band) as bits:
+                with worker.load_shared(self.tensor, band, self.shared) as bits:
                     block = bytes_of(bits)[max(0, self.start - at) : self.stop - at]
                     total = crc32(block, total) if self.summed else 0
                     yield block
@@ -169,15 +185,19 @@ class Send:
     name: str
     number: int
     nbytes: int
+    is_last: bool
     pieces: list[bytes | Span | Sum] = field(factory=list)
     needs: list[Place] = field(factory=list)
     """What its checksums cover that lies elsewhere, or too far ahead to wait for."""
     known: Crcs = field(factory=dict)
-    """The CRC32s at those places, once the first round has found them."""
+    """The CRC32s at those places, once earlier rounds have found them."""
 
     @property
     def spans(self) -> list[Span]:
         return [piece for piece in self.pieces if isinstance(piece, Span)]
+
+    def shared_rows(self) -> Iterator[tuple[Shared, Box]]:
+        return chain.from_iterable(map(Span.shared_rows, self.spans))
 
     def run(self, worker: Worker) -> Sent:
         crcs = dict(self.known)
@@ -206,3 +226,10 @@ class Send:
                         break
                 held.popleft()
                 yield ready
+
+
+def windows(steps: Iterable[object]) -> list[int]:
+    """For each step that shares reads, the bytes that a cache must hold for the others to gain."""
+    shared = (step.shared_rows() for step in steps if isinstance(step, Send | Span))
+    sizes = (sum(each.row_bytes * box.sizes[0] for each, box in rows) for rows in shared)
+    return list(filter(None, sizes))

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from ckptreg.engine.sharing import Shared, SharedBands
 from ckptreg.storage.descriptors import kept_open
-from ckptreg.tensor import Box, Extent, Tensor
+from ckptreg.tensor import Box, Extent, Tensor, runs
 from ckptreg.tensor.checked_reads import CheckingGatherer
 from ckptreg.tensor.checksums import RecordPart
 from ckptreg.tensor.gather import Array, bytes_of
@@ -45,8 +46,9 @@ class Outcome(NamedTuple):
 class Worker(CheckingGatherer):
     """One thread's buffers. It sums what it reads, so that corruption is not passed on."""
 
-    def __init__(self, block_bytes: int) -> None:
+    def __init__(self, block_bytes: int, bands: SharedBands | None = None) -> None:
         super().__init__(block_bytes)
+        self._bands = bands
         self._sums: dict[int, tuple[int, int]] = {}
         """The size and CRC32 of what has been read to each address, since the last `load`."""
 
@@ -60,6 +62,19 @@ class Worker(CheckingGatherer):
         self._sums.clear()  # the buffer may have held something else
         with super().load(tensor, box) as block:
             yield block
+
+    @contextmanager
+    def load_shared(self, tensor: Tensor, box: Box, shared: Sequence[Shared]) -> Iterator[Array]:
+        """As `load`, but what lies in a `shared` tensor comes through the cache, if any."""
+        with self.scratch((box.numel,), tensor.dtype) as flat:
+            at, by_id = 0, {id(each.tensor): each for each in shared}
+            for base, run in runs(tensor, box) if shared and self._bands else [(tensor, box)]:
+                out, at = flat[at : at + run.numel].reshape(run.sizes), at + run.numel
+                if self._bands and id(base) in by_id:
+                    self._bands.fill(self, by_id[id(base)], run, out)
+                else:
+                    self.fill(base, run, out)
+            yield flat
 
     def crc32_of_loaded(self, part: Array) -> int:
         """Return the CRC32 of a contiguous part of what `load` has lent.

@@ -6,24 +6,22 @@ as long as the checkpoint that was opened: opening it again sees the store as it
 
 import os
 import posixpath
-import threading
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from itertools import chain
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 from attrs import field, frozen
 
 from ckptreg.errors import DamagedError, NotFoundError, StorageError
 from ckptreg.extras import needs_extra
+from ckptreg.storage.cache import Cache
 from ckptreg.storage.client import FOLDER, WEAK, Client, DeniedError, Entry
 from ckptreg.storage.store import Store, StoredFile, split_parent
 from ckptreg.storage.urls import S3_SCHEMES, Url
 from ckptreg.tensor import Source
-
-V = TypeVar("V")
 
 UNFINISHED = ".ckptreg-unfinished"
 """The suffix of a mark: a file that lists, joined by slashes, the files beside it that must not be
@@ -35,43 +33,15 @@ _PAGES_KEPT = 4 * _IN_FLIGHT
 _LONGEST_MERGE = 256 << 10
 
 
-class _Cache(Generic[V]):
-    """Computes each key's value once, however many threads ask for it."""
-
-    def __init__(self, kept: int | None = None) -> None:
-        """Keep at most `kept` values. A cache with such a limit keeps no failures."""
-        self._kept, self._lock = kept, threading.Lock()
-        self._futures: dict[Hashable, Future[V]] = {}
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._futures
-
-    def get(self, key: Hashable, compute: Callable[[], V]) -> V:
-        mine: Future[V] = Future()
-        with self._lock:
-            future = self._futures[key] = self._futures.pop(key, mine)
-            if self._kept and len(self._futures) > self._kept:
-                del self._futures[next(iter(self._futures))]
-        if future is mine:
-            try:
-                mine.set_result(compute())
-            except BaseException as error:
-                mine.set_exception(error)
-                if self._kept:
-                    with self._lock:
-                        self._futures.pop(key, None)
-        return future.result()
-
-
 @frozen
 class RemoteStore(Store):
     client: Client
     # Failures are remembered too, or every reader would wait out the same retries in detection.
-    _entries: _Cache[Entry | None] = field(factory=_Cache, init=False, eq=False, repr=False)
-    _folders: _Cache[dict[str, Entry]] = field(factory=_Cache, init=False, eq=False, repr=False)
-    _unfinished: _Cache[set[str]] = field(factory=_Cache, init=False, eq=False, repr=False)
-    pages: _Cache[bytearray] = field(
-        factory=lambda: _Cache(_PAGES_KEPT), init=False, eq=False, repr=False
+    _entries: Cache[Entry | None] = field(factory=Cache, init=False, eq=False, repr=False)
+    _folders: Cache[dict[str, Entry]] = field(factory=Cache, init=False, eq=False, repr=False)
+    _unfinished: Cache[set[str]] = field(factory=Cache, init=False, eq=False, repr=False)
+    pages: Cache[bytearray] = field(
+        factory=lambda: Cache(_PAGES_KEPT), init=False, eq=False, repr=False
     )
 
     concurrency = _IN_FLIGHT

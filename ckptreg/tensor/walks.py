@@ -59,10 +59,10 @@ def stored_bytes(tensor: Tensor, box: Box | None = None) -> int:
     return total if isinstance(tensor, Op) else total * box.numel // sum(b.numel for _, b in parts)
 
 
-def bytes_read_alone(tensor: Tensor) -> int:
+def bytes_read_alone(tensor: Tensor, wanted: Box | None = None) -> int:
     """What reading a tensor costs when no other output shares the read: whole stored rows."""
     total = 0
-    for base, box in runs(tensor):
+    for base, box in runs(tensor, wanted):
         stored = base.tiling.sizes[0] if isinstance(base, Sharded) else base.shape
         numel = math.prod([*box.sizes[:1], *map(max, box.sizes[1:], stored[1:])])
         total += stored_bytes(base, box) * numel // box.numel

@@ -9,6 +9,8 @@ from queue import SimpleQueue
 
 from ckptreg.engine.budget import Budget
 from ckptreg.engine.executors.base import STEP_COST, Executor, Finished, in_tasks
+from ckptreg.engine.sharing import SharedBands
+from ckptreg.engine.steps import windows
 from ckptreg.engine.worker import Outcome, Step, Worker
 
 _TASKS_AHEAD = 4
@@ -41,10 +43,14 @@ class _Turns:
 class Threads(Executor):
     def run(self, steps: Sequence[Step], budget: Budget) -> Finished:
         local, turns = threading.local(), _Turns()
+        budget, cache_bytes = budget.less_cache(windows(steps))
+        bands = SharedBands(cache_bytes) if cache_bytes else None
+        # Steps that share reads must run at about the same time, so their tasks are short.
+        largest = budget.block_bytes if bands else _LARGEST_TASK
 
         def run(task: range) -> tuple[range, Outcome]:
             if not hasattr(local, "worker"):
-                local.worker = Worker(budget.block_bytes)
+                local.worker = Worker(budget.block_bytes, bands)
             own = steps[task.start : task.stop]
             tiny = len(own) >= _MANY_STEPS and sum(step.nbytes for step in own) < len(own) * _TINY
             with turns.take() if tiny else nullcontext():
@@ -55,7 +61,7 @@ class Threads(Executor):
         running, most = 0, _TASKS_AHEAD * budget.workers
         try:
             count = budget.workers * _TASKS_EACH
-            for task in in_tasks(steps, count, budget.block_bytes, _LARGEST_TASK):
+            for task in in_tasks(steps, count, budget.block_bytes, largest):
                 pool.submit(run, task).add_done_callback(finished.put)
                 running += 1
                 while running > most or not finished.empty():

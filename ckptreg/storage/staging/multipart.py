@@ -170,7 +170,10 @@ class _Body:
         self.close()
         self._blocks, self._rest, self._at = self._make(), memoryview(b""), 0
 
-    def read(self, size: int = -1) -> bytes:
+    def read(self, size: int = -1) -> bytes | memoryview:
+        if 0 <= size < len(self._rest):  # it is sent before the next is read, so it needs no copy
+            view, self._rest, self._at = self._rest[:size], self._rest[size:], self._at + size
+            return view
         data, size = bytearray(), self._size if size < 0 else size
         try:
             # The last block is followed to its end before it is sent: the step's sums end there.
