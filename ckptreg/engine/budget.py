@@ -17,7 +17,6 @@ _BLOCKS_PER_WORKER = 8
 _MOST_DEFAULT_JOBS = 8
 _LEAST_STORE_JOBS = 6
 _CACHE_SHARE = 3 / 8  # by default 96 MiB, which holds two parts of each of 8 files
-_WINDOWS_KEPT = 3  # workers begin the next ones while the last steps of one still run
 
 
 @frozen(kw_only=True)
@@ -62,9 +61,10 @@ class Budget:
         """
         spare = self.max_memory - self.block_bytes * _BLOCKS_PER_WORKER
         most = min(int(self.max_memory * _CACHE_SHARE), spare)
-        if not windows or sorted(windows)[len(windows) // 2] > most:
+        needs = sorted(window + 2 * self.block_bytes for window in windows)  # bands overhang
+        if not needs or needs[len(needs) // 2] > most:
             return self, 0
-        cache = min(most, _WINDOWS_KEPT * max(windows))
+        cache = min(most, self.workers * needs[-1])
         return evolve(self, max_memory=self.max_memory - cache, block=self.block_bytes), cache
 
     def with_block(self, block_bytes: int) -> Self:

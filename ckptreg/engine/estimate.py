@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ckptreg.engine.bands import Band, in_bands
 from ckptreg.engine.batches import Batch, Batches
+from ckptreg.engine.execution import executor_of
 from ckptreg.engine.executors.base import tasks_of_size
 from ckptreg.engine.schedule import Schedule
 from ckptreg.engine.settings import Settings
@@ -96,7 +97,8 @@ def _cost_of_parts(schedule: Schedule, settings: Settings) -> _Cost:
     steps: list[Any] = [*schedule.first, *schedule.late]
     tasks = _count_tasks(steps, settings.block_bytes)
     workers, cache_bytes = settings.less_cache(windows(steps))
-    saved = sum(shared.saved for shared in schedule.shared.values()) if cache_bytes else 0
+    has_one_cache = cache_bytes and not executor_of(settings).remote
+    saved = sum(shared.saved for shared in schedule.shared.values()) if has_one_cache else 0
     more = cache_bytes + workers.buffer_bytes - settings.buffer_bytes
     return _Cost(sum(map(_bytes_read, steps)) - saved, tasks, _resident_bytes() + more)
 

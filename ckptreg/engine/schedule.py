@@ -53,7 +53,8 @@ class Schedule:
         if isinstance(output, RemoteOutput):
             segments = (segment for file in self._offsets for segment in file.segments)
             self.shared = find_shared((s for s in segments if isinstance(s, Tensor)), block_bytes)
-            held = _BLOCKS_HELD_IF_SHARED if self.shared else _BLOCKS_HELD
+            is_short = self.shared and not output.part_sizes.equal
+            held = _BLOCKS_HELD_IF_SHARED if is_short else _BLOCKS_HELD
             self.first, self.late = self._parts(output, held * block_bytes)
         else:
             self.first = self._copies(output, block_bytes)

@@ -5,6 +5,7 @@ what they make of a NaN, and some make a number of it. So the bits of NaNs are a
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numkong
 import numpy as np
@@ -13,7 +14,7 @@ from ckptreg.tensor.dtypes import DTYPES
 from ckptreg.tensor.gather import Array
 from ckptreg.tensor.numbers import INFINITY_BITS, slices, surely_finite
 
-_KERNEL_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+_KERNEL_NAMES: dict[str, Any] = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 NanRule = Callable[[Array], Array | int]
 """Gives the bits that NaNs become, from their own bits as 32-bit words."""
