@@ -20,8 +20,10 @@ _SPARE_MEMORY = 3 << 30
 
 
 class Bench:
-    def __init__(self, folder, repeats):
+    def __init__(self, folder, repeats, short=False):
         self.folder, self.repeats, self.out = folder, repeats, folder / "out"
+        self.short = short
+        """Whether to leave out the synced runs, and to take smaller inputs for the slow rows."""
 
     def source(self, make):
         """The input that `make` writes, in the page cache."""
@@ -64,9 +66,9 @@ class Bench:
         commands = {
             "cp": ["cp", "-r", source, self.out],
             "ours": [*convert, "--no-fsync"],
-            "cp+sync": synced_cp(source, self.out),
-            "ours+sync": convert,
         }
+        if not self.short:
+            commands |= {"cp+sync": synced_cp(source, self.out), "ours+sync": convert}
         if job.peer:
             commands["peer"] = [
                 sys.executable,

@@ -38,6 +38,16 @@ def _save_dcp(path, model, tp):
     dcp.save({"model": _fsdp2_state(model, tp)}, checkpoint_id=path)
 
 
+def _save_small(path):
+    """Make the DTensors that FSDP2 would, without the cost of wrapping 5,000 modules."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    state = {
+        name: distribute_tensor(weight, mesh, [Shard(0)], src_data_rank=None)
+        for name, weight in models.state(models.small()).items()
+    }
+    dcp.save({"model": state}, checkpoint_id=path)
+
+
 def _save_dtensors(path):
     name = f"model_world_size_{dist.get_world_size()}_rank_{dist.get_rank()}.pt"
     torch.save(_fsdp2_state(models.llama(), 1), path / name)
@@ -61,7 +71,7 @@ def dcp_2x2(path):
 
 
 def dcp_small(path):
-    run_ranks(_save_dcp, 4, path, models.small(), 1, timeout=900)
+    run_ranks(_save_small, 4, path)
 
 
 def dtensor_4(path):
@@ -75,10 +85,14 @@ def fairscale_4(path):
     run_ranks(_save_slices, 4, path)
 
 
-def one_file(path):
+def one_file(path, layers=16):
     path.mkdir()
-    (path / "params.json").write_text(json.dumps(PARAMS))
-    torch.save(models.state(models.llama()), path / "consolidated.00.pth")
+    (path / "params.json").write_text(json.dumps(PARAMS | {"n_layers": layers}))
+    torch.save(models.state(models.llama(layers)), path / "consolidated.00.pth")
+
+
+def four_layers(path):
+    one_file(path, 4)
 
 
 def fp32(path):

@@ -2,11 +2,13 @@
 
 import os
 import sys
+from functools import partial
 from unittest import mock
 
 from tests.benchmarks import inputs, models
 from tests.benchmarks.bench import ratio, require_values, seconds
-from tests.support.measure import CKPTREG
+from tests.support.measure import CKPTREG, measure
+from tests.support.s3_proxy import proxy_before
 from tests.support.s3_server import MISSING, find_weed, s3_server
 
 _DOWN_AND_UP = """if True:
@@ -20,19 +22,40 @@ def s3(bench):
     if not find_weed():
         yield "S3 to S3", f"not run: {MISSING}"
         return
+    whole = inputs.four_layers if bench.short else inputs.one_file
+    model = partial(models.llama, 4) if bench.short else models.llama
     with s3_server() as server, mock.patch.dict(os.environ, server.environment()):
         bucket = server.new_bucket()
-        source = bucket.upload(bench.source(inputs.dcp_4), "in")
-        target = bucket.url("out.safetensors")
-        commands = {
-            "s3fs": [sys.executable, "-c", _DOWN_AND_UP, source, bench.out, bucket.url("copy")],
-            "ours": [*CKPTREG, "convert", source, target, "--to", "safetensors", "--overwrite"],
-        }
-        result = bench.interleaved(
-            commands, lambda name: name == "ours" and require_values(target, models.llama)
-        )
-    share = f"{ratio(result, 'ours', 's3fs'):.2f} times s3fs's download and upload"
-    yield (
-        "S3 to S3, DCP to safetensors",
-        f"{seconds(result, 'ours'):.1f} s, {share}, {result['ours']['rss'] / 1e6:.0f} MB RSS",
+        source = bucket.upload(bench.source(whole), "in")
+        yield _against_s3fs(bench, bucket, source, model)
+        size = sum(file.stat().st_size for file in bench.source(whole).iterdir())
+        yield _bytes_fetched(server, bucket, source, size, model)
+
+
+def _against_s3fs(bench, bucket, source, model):
+    target = bucket.url("out.safetensors")
+    commands = {
+        "s3fs": [sys.executable, "-c", _DOWN_AND_UP, source, bench.out, bucket.url("copy")],
+        "ours": [*CKPTREG, "convert", source, target, "--to", "safetensors", "--overwrite"],
+    }
+    result = bench.interleaved(
+        commands,
+        lambda name: name == "ours" and require_values(target, model),
+        repeats=1 if bench.short else None,
     )
+    speed = f"{ratio(result, 's3fs', 'ours'):.2f} times as fast as s3fs's download and upload"
+    return (
+        "S3 to S3, torch.save to safetensors",
+        f"{seconds(result, 'ours'):.1f} s, {speed}, {result['ours']['rss'] / 1e6:.0f} MB RSS",
+    )
+
+
+def _bytes_fetched(server, bucket, source, size, model):
+    """This is not timed, because the proxy that counts is slower than the server."""
+    with proxy_before(server.port) as proxy:
+        with mock.patch.dict(os.environ, server.environment(proxy.endpoint)):
+            cost = measure(*CKPTREG, "convert", source, bucket.url("tp8"), "--layout", "tp=8")
+        fetched = sum(request.received for request in proxy.requests)
+    require_values(bucket.url("tp8"), model)
+    share = f"{fetched / size:.2f} of the source fetched"
+    return "S3 to S3, one file to TP 8", f"{share}, {cost.peak_rss / 1e6:.0f} MB RSS"
