@@ -16,7 +16,6 @@ _SMALLEST_BLOCK = 4 << 10
 _BLOCKS_PER_WORKER = 8
 _MOST_DEFAULT_JOBS = 8
 _LEAST_STORE_JOBS = 6
-_CACHE_SHARE = 3 / 8  # by default 96 MiB, which holds two parts of each of 8 files
 
 
 @frozen(kw_only=True)
@@ -55,12 +54,12 @@ class Budget:
         )
 
     def less_cache(self, windows: Sequence[int]) -> tuple[Self, int]:
-        """Set a cache aside for steps that each share a window of so many bytes with others.
+        """Set up to half aside for steps that each share a window of so many bytes with others.
 
         Return the budget of the workers and the size of the cache, which is 0 if it would not help.
         """
         spare = self.max_memory - self.block_bytes * _BLOCKS_PER_WORKER
-        most = min(int(self.max_memory * _CACHE_SHARE), spare)
+        most = min(self.max_memory // 2, spare)
         needs = sorted(window + 2 * self.block_bytes for window in windows)  # bands overhang
         if not needs or needs[len(needs) // 2] > most:
             return self, 0

@@ -5,7 +5,9 @@ the parts that want the same rows run one after another, and a cache keeps those
 The cache only saves reads: a band that it has lost is read again.
 """
 
-from collections.abc import Iterable
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -28,10 +30,17 @@ class Shared(NamedTuple):
     saved: int
     """The bytes that sharing saves."""
 
-    def rows_of(self, box: Box, block_bytes: int) -> range:
-        """The first row of each band that `box` touches. Its step is the height of a band."""
-        height, top = block_bytes // self.row_bytes, self.hull.offsets[0]
-        return range(box.offsets[0] - (box.offsets[0] - top) % height, box.stops[0], height)
+    def bands(self, box: Box, block_bytes: int) -> Iterator[tuple[Box, Box]]:
+        """Yield each band of the hull that `box` touches, and the part of `box` in it."""
+        height, top, bottom = (
+            block_bytes // self.row_bytes,
+            self.hull.offsets[0],
+            self.hull.stops[0],
+        )
+        for row in range(box.offsets[0] - (box.offsets[0] - top) % height, box.stops[0], height):
+            band = self.hull.along(0, row, min(height, bottom - row))
+            if part := box.intersect(band):
+                yield band, part
 
     @property
     def row_bytes(self) -> int:
@@ -58,18 +67,29 @@ def find_shared(segments: Iterable[Tensor], block_bytes: int) -> dict[int, Share
 
 
 class SharedBands:
-    """The bands of shared tensors that the threads of one process have read lately."""
+    """The bands of shared tensors that one process has read, and that its steps still want."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(
+        self, wanted: Iterable[tuple[Shared, Box]], block_bytes: int, capacity: int
+    ) -> None:
         self._cache: Cache[Array] = Cache(capacity)
+        self._block_bytes, self._lock = block_bytes, threading.Lock()
+        self._left: Counter[tuple[int, int]] = Counter()
+        """The elements still wanted of each band. With none it goes, and spares a slow step's."""
+        for shared, box in wanted:
+            for band, part in shared.bands(box, block_bytes):
+                self._left[shared.order, band.offsets[0]] += part.numel
 
     def fill(self, gatherer: Gatherer, shared: Shared, box: Box, out: Array) -> None:
         """Put the bits of `box` into `out`. Of all the threads, one reads each band."""
-        rows = shared.rows_of(box, gatherer.scratch_bytes)
-        for row in rows:
-            band = shared.hull.along(0, row, min(rows.step, shared.hull.stops[0] - row))
-            read = partial(gatherer.array, shared.tensor, band)
-            bits = self._cache.get((shared.order, row), read, band.numel * out.itemsize)
-            part = box.intersect(band)
-            assert part
+        for band, part in shared.bands(box, self._block_bytes):
+            key, read = (
+                (shared.order, band.offsets[0]),
+                partial(gatherer.array, shared.tensor, band),
+            )
+            bits = self._cache.get(key, read, band.numel * out.itemsize)
             part_of(out, part.relative_to(box))[...] = part_of(bits, part.relative_to(band))
+            with self._lock:
+                self._left[key] -= part.numel
+                if self._left[key] == 0:  # below that, a step is being repeated
+                    self._cache.discard(key)

@@ -197,7 +197,7 @@ class Send:
         return [piece for piece in self.pieces if isinstance(piece, Span)]
 
     def shared_rows(self) -> Iterator[tuple[Shared, Box]]:
-        return chain.from_iterable(map(Span.shared_rows, self.spans))
+        return shared_rows(self.pieces)
 
     def run(self, worker: Worker) -> Sent:
         crcs = dict(self.known)
@@ -233,3 +233,7 @@ def windows(steps: Iterable[object]) -> list[int]:
     shared = (step.shared_rows() for step in steps if isinstance(step, Send | Span))
     sizes = (sum(each.row_bytes * box.sizes[0] for each, box in rows) for rows in shared)
     return list(filter(None, sizes))
+
+
+def shared_rows(steps: Iterable[object]) -> Iterator[tuple[Shared, Box]]:
+    return chain.from_iterable(s.shared_rows() for s in steps if isinstance(s, Send | Span))

@@ -32,10 +32,14 @@ class Cache(Generic[V]):
                 mine.set_result(compute())
             except BaseException as error:
                 mine.set_exception(error)
-                with self._lock:
-                    if self._capacity and key in self._entries:
-                        self._drop(key)
+                if self._capacity:
+                    self.discard(key)
         return future.result()
+
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            if key in self._entries:
+                self._drop(key)
 
     def _drop(self, key: Hashable) -> None:
         self._weight -= self._entries.pop(key)[1]

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+from attrs import evolve
 
 from ckptreg.engine.execution import Rounds
 from ckptreg.engine.schedule import Schedule
@@ -78,11 +79,18 @@ def share_read(sources):
     return sum(sum(source.reads) for source in sources) / sum(source.size for source in sources)
 
 
-@pytest.mark.parametrize("rows", [64, 360, 8000])
+@pytest.mark.parametrize("rows", [64, 360, 1800, 8000])
 def test_a_split_by_columns_is_read_about_once(rows):
+    """With one worker, since what several lose from the cache depends on their timing."""
     files, sources = tensor_parallel(rows)
+    send(files, evolve(SETTINGS, jobs=1))
+    assert share_read(sources) < 1.1
+
+
+def test_threads_read_each_band_once_while_the_cache_holds_all():
+    files, sources = tensor_parallel(64)
     send(files)
-    assert share_read(sources) < 1.25
+    assert share_read(sources) < 1.1
 
 
 def test_a_budget_without_room_for_the_cache_gives_the_same_bytes():

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from ckptreg.engine.budget import Budget
 from ckptreg.engine.executors.base import STEP_COST, Executor, Finished, in_tasks
 from ckptreg.engine.sharing import SharedBands
-from ckptreg.engine.steps import windows
+from ckptreg.engine.steps import shared_rows, windows
 from ckptreg.engine.worker import Outcome, Step, Worker
 
 _TASKS_AHEAD = 4
@@ -44,7 +44,11 @@ class Threads(Executor):
     def run(self, steps: Sequence[Step], budget: Budget) -> Finished:
         local, turns = threading.local(), _Turns()
         budget, cache_bytes = budget.less_cache(windows(steps))
-        bands = SharedBands(cache_bytes) if cache_bytes else None
+        bands = (
+            SharedBands(shared_rows(steps), budget.block_bytes, cache_bytes)
+            if cache_bytes
+            else None
+        )
         # Steps that share reads must run at about the same time, so their tasks are short.
         largest = budget.block_bytes if bands else _LARGEST_TASK
 
