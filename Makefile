@@ -8,7 +8,7 @@ READY := $(VENV)/.ready
 TORCHTITAN := torchtitan==0.4.0 spmd_types==0.3.1 attn-gym==0.0.17 torch_remat==0.2.2 \
 	torch_checkpointing==0.1.1
 
-.PHONY: demo quick test bench deep fuzz lint
+.PHONY: demo quick test bench bench-short deep fuzz lint
 
 demo: $(PRODUCT)
 	$(BIN)/python docs/examples/resume_on_other_ranks.py
@@ -27,7 +27,9 @@ test: $(READY)
 bench: $(READY)
 	$(BIN)/python -m compileall -q ckptreg plugins
 	$(BIN)/python -m tests.benchmarks $(BENCH)
-	$(BIN)/python -m tests.benchmarks.planning
+
+bench-short:
+	$(MAKE) bench BENCH="--short $(BENCH)"
 
 deep: $(READY)
 	HYPOTHESIS_PROFILE=deep $(BIN)/pytest -n 2 tests/testing tests/tensor tests/layout

@@ -36,7 +36,12 @@ def add_resources(parser: Parser) -> None:
     parser.heading("resources")
     about = f"The budget for tensor bytes. By default {DEFAULT_MEMORY}."
     parser.value("--max-memory", "SIZE", about, default=DEFAULT_MEMORY)
-    parser.value("-j --jobs", "N", "Threads. By default one a core, from 2 to 8.", type=int)
+    parser.value(
+        "-j --jobs",
+        "N",
+        "Threads. By default one a core, from 2 to 8, and at least 6 with a URL.",
+        type=int,
+    )
 
 
 @contextmanager

@@ -25,6 +25,8 @@ def execute(planned: Planned, request: Request, settings: Settings, dry_run: boo
     """Write the plan. A dry run makes every check that reads no tensor and writes nothing."""
     checks, origin = _checks(planned, request.writer, settings), planned.checkpoint.origin
     destination, notes = _destination(planned, request.dst, request.writer, settings)
+    if any("://" in path for path in [request.dst, *destination.request.sources]):
+        settings = settings.for_a_store()
     if dry_run:
         cost = estimate(planned.plan, destination.output(), settings)  # it also measures the files
         result = Result((), executor_of(settings).once(destination.checked), {}, cost)
