@@ -28,7 +28,9 @@ test: $(READY)
 bench: $(READY)
 	$(BIN)/python -m compileall -q ckptreg plugins
 	$(BIN)/python -m tests.benchmarks $(BENCH)
-	$(BIN)/python -m tests.benchmarks.planning
+
+bench-short:
+	$(MAKE) bench BENCH="--short $(BENCH)"
 
 # Writes the trainers' stored folders afresh, and has each real trainer resume our output.
 # slime is not on PyPI, so it runs only if SLIME is the path of a checkout.

@@ -1,6 +1,7 @@
 """The memory budget, and how it is divided into workers and blocks."""
 
 import os
+from collections.abc import Sequence
 from typing import Self
 
 from attrs import evolve, field, frozen
@@ -14,6 +15,7 @@ _SMALLEST_BLOCK = 4 << 10
 # A worker holds a block, a piece of it on its way out, and one for each nested lazy operation.
 _BLOCKS_PER_WORKER = 8
 _MOST_DEFAULT_JOBS = 8
+_LEAST_STORE_JOBS = 6
 
 
 @frozen(kw_only=True)
@@ -44,6 +46,25 @@ class Budget:
     def buffer_bytes(self) -> int:
         """The most that all workers hold together."""
         return self.workers * self.block_bytes * _BLOCKS_PER_WORKER
+
+    def for_a_store(self) -> Self:
+        """Have more workers than a few cores would get, as they mostly wait for the network."""
+        return evolve(
+            self, jobs=self.jobs or max(self.workers, _LEAST_STORE_JOBS), block=self.block_bytes
+        )
+
+    def less_cache(self, windows: Sequence[int]) -> tuple[Self, int]:
+        """Set up to half aside for steps that each share a window of so many bytes with others.
+
+        Return the budget of the workers and the size of the cache, which is 0 if it would not help.
+        """
+        spare = self.max_memory - self.block_bytes * _BLOCKS_PER_WORKER
+        most = min(self.max_memory // 2, spare)
+        needs = sorted(window + 2 * self.block_bytes for window in windows)  # bands overhang
+        if not needs or needs[len(needs) // 2] > most:
+            return self, 0
+        cache = min(most, self.workers * needs[-1])
+        return evolve(self, max_memory=self.max_memory - cache, block=self.block_bytes), cache
 
     def with_block(self, block_bytes: int) -> Self:
         """Fix the size of a block. There are fewer workers if the budget needs that."""
