@@ -25,65 +25,76 @@ validation:
 nav:
   - Home: index.md
   - Tutorial:
-      - Writing a plugin: plugins.md
+      - Your first ten minutes: tutorial/first-steps.md
+      - Writing a plugin: tutorial/plugins.md
   - How-to guides:
       - Move a run:
-          - Recipes: recipes.md
-          - Step folders: step-folders.md
-          - Layouts: layouts.md
-          - Templates: templates.md
-          - torchtitan: torchtitan.md
-          - Models without a family: other-models.md
-          - Checking and comparing: checking.md
+          - Recipes: how-to/recipes.md
+          - Step folders: how-to/step-folders.md
+          - Layouts: how-to/layouts.md
+          - Templates: how-to/templates.md
+          - torchtitan: how-to/torchtitan.md
+          - Models without a family: how-to/other-models.md
+          - Checking and comparing: how-to/checking.md
       - Change a model:
-          - Transforms: transforms.md
-          - Changing the model: model-changes.md
-          - LoRA adapters: lora.md
-          - Averaging: averaging.md
-          - Quantized weights: quantization.md
-          - Releasing a model: releasing.md
+          - Transforms: how-to/transforms.md
+          - Changing the model: how-to/model-changes.md
+          - LoRA adapters: how-to/lora.md
+          - Averaging: how-to/averaging.md
+          - Quantized weights: how-to/quantization.md
+          - Releasing a model: how-to/releasing.md
       - Run it elsewhere:
-          - From Python: library.md
-          - In a running job: live.md
-          - Object storage: object-storage.md
-          - Many machines: clusters.md
+          - From Python: how-to/library.md
+          - In a running job: how-to/live.md
+          - Object storage: how-to/object-storage.md
+          - Many machines: how-to/clusters.md
       - Extend it:
-          - Adding a trainer: adding-a-trainer.md
-          - Adding a family: adding-a-family.md
-          - Testing formats: testing.md
+          - Adding a trainer: how-to/adding-a-trainer.md
+          - Adding a family: how-to/adding-a-family.md
+          - Testing formats: how-to/testing.md
   - Reference:
       - Interfaces:
-          - Command line: cli.md
-          - JSON output: json.md
-          - Python API: api.md
-          - Plugin contract: contract.md
-          - Toolkit: toolkit.md
+          - Command line: reference/cli.md
+          - JSON output: reference/json.md
+          - Python API: reference/api.md
+          - Plugin contract: reference/contract.md
+          - Toolkit: reference/toolkit.md
       - Behaviour:
-          - What survives: what-survives.md
-          - Format options: format-options.md
-          - Guarantees: guarantees.md
-          - A source's files: sources.md
-          - Optimizers: optimizers.md
-          - Master weights: master-weights.md
-          - Model families: architectures.md
-          - Model variants: model-variants.md
+          - What survives: reference/what-survives.md
+          - Format options: reference/format-options.md
+          - Guarantees: reference/guarantees.md
+          - A source's files: reference/sources.md
+          - Optimizers: reference/optimizers.md
+          - Master weights: reference/master-weights.md
+          - Model families: reference/architectures.md
+          - Model variants: reference/model-variants.md
       - Formats:
-          - accelerate: formats/accelerate.md
-          - dcp: formats/dcp.md
-          - deepspeed: formats/deepspeed.md
-          - deepspeed-universal: formats/deepspeed-universal.md
-          - dtensor: formats/dtensor.md
-          - fairscale: formats/fairscale.md
-          - fsdp-full: formats/fsdp-full.md
-          - gguf: formats/gguf.md
-          - hf: formats/hf.md
-          - hf-trainer: formats/hf-trainer.md
-          - megatron: formats/megatron.md
-          - metaseq: formats/metaseq.md
-          - orbax: formats/orbax.md
-          - peft: formats/peft.md
-          - safetensors: formats/safetensors.md
-          - sharded-tensor: formats/sharded-tensor.md
+          - accelerate: reference/formats/accelerate.md
+          - dcp: reference/formats/dcp.md
+          - deepspeed: reference/formats/deepspeed.md
+          - deepspeed with stages, experts or tensor slices: reference/formats/deepspeed-parallel.md
+          - deepspeed-universal: reference/formats/deepspeed-universal.md
+          - diffusers: reference/formats/diffusers.md
+          - dtensor: reference/formats/dtensor.md
+          - fairscale: reference/formats/fairscale.md
+          - fsdp-full: reference/formats/fsdp-full.md
+          - gguf: reference/formats/gguf.md
+          - hf: reference/formats/hf.md
+          - hf-trainer: reference/formats/hf-trainer.md
+          - megatron: reference/formats/megatron.md
+          - megatron's legacy folders, fsdp_dtensor and remainders: reference/formats/megatron-other-forms.md
+          - metaseq: reference/formats/metaseq.md
+          - nanotron: reference/formats/nanotron.md
+          - nemo: reference/formats/nemo.md
+          - olmo-core: reference/formats/olmo-core.md
+          - orbax: reference/formats/orbax.md
+          - peft: reference/formats/peft.md
+          - physicsnemo: reference/formats/physicsnemo.md
+          - safetensors: reference/formats/safetensors.md
+          - sharded-tensor: reference/formats/sharded-tensor.md
+          - slime: reference/formats/slime.md
+          - torchtune: reference/formats/torchtune.md
+          - verl: reference/formats/verl.md
   - Internals:
-      - Architecture: architecture.md
-      - Performance: performance.md
+      - Architecture: internals/architecture.md
+      - Performance: internals/performance.md

@@ -101,7 +101,7 @@ class Abilities:
     empty_groups: bool = True
     """Whether a parameter group with no members is kept."""
     optimizer_extra: bool = True
-    """Whether it keeps what an optimizer saved beside its state and groups, such as a loss scale."""
+    """Whether it keeps what lies beside an optimizer's state and groups, such as a loss scale."""
     adds: tuple[str, ...] = ()
     """Globs for the labels of what it makes up if the source lacks it, such as `extra/step`."""
     scheduler_key: str | None = None

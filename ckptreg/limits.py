@@ -1,6 +1,6 @@
 """Bounds on what a file may claim. Each is far above any real checkpoint.
 
-docs/guarantees.md lists them.
+docs/reference/guarantees.md lists them.
 """
 
 PICKLE_BYTES = 4 << 30  # DCP's .metadata grows by about 200 bytes a shard

@@ -1,6 +1,6 @@
 """The names, arguments and flags that users may rely on. Lines may be added, and never changed.
 
-After adding something, `python -m tests.test_public_surface > tests/public_surface.txt`.
+After adding something, `python -m tests.test_public_surface` appends its lines to the pinned file.
 """
 
 import inspect

@@ -18,7 +18,7 @@ HF = "hf"
 
 
 class Architecture:
-    """A family of models. Most need only the tables; docs/adding-a-family.md explains them."""
+    """A family of models. Most need only the tables. See docs/how-to/adding-a-family.md."""
 
     name: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]] = ()

@@ -1,4 +1,4 @@
-"""Blocks: the pieces of which model families are made. docs/adding-a-family.md lists them.
+"""Blocks: the pieces of which model families are made. docs/how-to/adding-a-family.md lists them.
 
 A weight has the same name in every family, which is the one that transformers gives it in Llama or
 in the first family to have it. Families and conventions both say how they store these weights.

@@ -1,4 +1,4 @@
-"""`convert`, as its stages. docs/architecture.md describes each."""
+"""`convert`, as its stages. docs/internals/architecture.md describes each."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class RunOptions(TypedDict, total=False):
-    """The keywords that say how a conversion runs. docs/library.md explains each."""
+    """The keywords that say how a conversion runs. docs/how-to/library.md explains each."""
 
     overwrite: bool
     resume: bool

@@ -1,6 +1,6 @@
 """Tests for formats: strategies, a bit-exact comparison and a suite to inherit.
 
-docs/testing.md is the guide.
+docs/how-to/testing.md is the guide.
 """
 
 from ckptreg.testing import strategies

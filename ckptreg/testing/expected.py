@@ -41,7 +41,7 @@ def expect(source: Snapshot, can: Abilities, world_size: int) -> tuple[Snapshot,
 
 
 def additions(can: Abilities) -> tuple[str, ...]:
-    """Return globs for the labels that a format may add. docs/optimizers.md lists Adam's."""
+    """Return globs for the labels that a format may add. See docs/reference/optimizers.md."""
     keys = () if can.adam is None else FUSED_DEFAULTS if can.adam == "fused" else ADAMW_DEFAULTS
     return (*can.adds, *(f"param_groups/*/{key}" for key in keys))
 
@@ -54,7 +54,7 @@ def _with_scheduler_at(source: Snapshot, key: str) -> Snapshot:
 
 
 def _with_masters(source: Snapshot) -> Snapshot:
-    """Keep only trained parameters, each with a master. See docs/master-weights.md."""
+    """Keep only trained parameters, each with a master. See docs/reference/master-weights.md."""
     members = [name for group in source.param_groups for name in group["params"]]
     trained = [name for name in members if source.optim.get(name)] or members
     optim = {

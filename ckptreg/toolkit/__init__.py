@@ -1,4 +1,4 @@
-"""All that a plugin may import. docs/toolkit.md describes each name."""
+"""All that a plugin may import. docs/reference/toolkit.md describes each name."""
 
 from ckptreg.checkpoint import (
     Checkpoint,

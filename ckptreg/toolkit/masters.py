@@ -1,4 +1,4 @@
-"""Helpers for trainers that keep an fp32 master of each weight. See docs/master-weights.md."""
+"""Helpers for trainers that keep fp32 master weights. See docs/reference/master-weights.md."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -19,7 +19,7 @@ _PLACEHOLDERS = {r"\{rank\}": r"\d+", r"\{step\}": r"\d+", r"\*": "[^/]*"}
 
 @frozen
 class Part:
-    """One file or folder of a step. docs/adding-a-trainer.md describes each kind."""
+    """One file or folder of a step. docs/how-to/adding-a-trainer.md describes each kind."""
 
     path: str
     """Its place in the step folder, where "" is that folder. It may have `{model}`, `{step}`,

@@ -1,4 +1,4 @@
-"""Lazy changes to a checkpoint, for `convert(transforms=[...])`. docs/transforms.md has each.
+"""Lazy changes to a checkpoint, for `convert(transforms=[...])`. See docs/how-to/transforms.md.
 
 A transform is any function from a `Checkpoint` to a `Checkpoint`. These read no tensor, and each
 leaves a note of what it did.

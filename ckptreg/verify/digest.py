@@ -1,4 +1,4 @@
-"""Digests of tensors and of checkpoints. docs/checking.md defines them, and they never change.
+"""Digests of tensors and of checkpoints. docs/how-to/checking.md defines them for good.
 
 A tensor is hashed in leaves of a fixed size, so that threads can share a large one and the result
 depends on neither their number nor the memory budget.

@@ -1,4 +1,4 @@
-"""`make bench`: prints the tables of docs/performance.md, and draws its chart."""
+"""`make bench`: prints the tables of docs/internals/performance.md, and draws its chart."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""The chart in docs/performance.md: each job's seconds, as bars."""
+"""The chart in docs/internals/performance.md: each job's seconds, as bars."""
 
 from tests.benchmarks.bench import seconds
 

@@ -150,7 +150,7 @@ def _entry(name, value, public):
     if not is_defined(value):
         if inspect.ismodule(value):
             return [inspect.getdoc(value)]
-        return ["docs/toolkit.md describes it."]
+        return ["docs/reference/toolkit.md describes it."]
     node = definition(value)
     is_class = isinstance(node, ast.ClassDef)
     signature = _constructor(value) if is_class else _call(name, _arguments(node), _result(node))

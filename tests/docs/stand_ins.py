@@ -149,7 +149,7 @@ def _deepspeed_save(name):
 
 
 def _rules(path):
-    path.write_text(Page(ROOT / "docs/layouts.md").blocks("toml")[0])
+    path.write_text(Page(ROOT / "docs/how-to/layouts.md").blocks("toml")[0])
 
 
 def _trainer(name):

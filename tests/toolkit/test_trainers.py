@@ -1,4 +1,4 @@
-"""The trainer of docs/adding-a-trainer.md, on folders that torch writes."""
+"""The trainer of docs/how-to/adding-a-trainer.md, on folders that torch writes."""
 
 import json
 import re

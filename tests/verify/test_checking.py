@@ -153,7 +153,7 @@ def test_diff_looks_inside_foreign_objects():
 
 
 def by_the_docs(tensor):
-    """A tensor's digest, from docs/checking.md alone."""
+    """A tensor's digest, from docs/how-to/checking.md alone."""
     data, leaf = bits(tensor), 4 * 2**20
     dtype, shape = str(tensor.dtype).removeprefix("torch."), ",".join(map(str, tensor.shape))
     leaves = [hashlib.sha256(data[at : at + leaf]).digest() for at in range(0, len(data), leaf)]

@@ -1,4 +1,4 @@
-"""What becomes of per-rank state. docs/layouts.md states the policy."""
+"""What becomes of per-rank state. docs/how-to/layouts.md states the policy."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

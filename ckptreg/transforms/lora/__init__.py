@@ -1,4 +1,4 @@
-"""LoRA adapters, as peft names and computes them. docs/lora.md describes what is covered.
+"""LoRA adapters, as peft names and computes them. docs/how-to/lora.md describes what is covered.
 
 An adapter has two forms. A running `PeftModel` has it inside, around the base's modules. The file
 of `save_pretrained` has it alone. `attaching` goes from the second to the first, `extracting` goes

@@ -2,7 +2,7 @@
 
 Model tensors keep their names. What the container cannot express (optimizer, extra state, ties)
 is described in the header's metadata under `ckptreg`, and its tensors follow the model's. Plain
-weights get no such entry. docs/formats/safetensors.md gives its layout.
+weights get no such entry. docs/reference/formats/safetensors.md gives its layout.
 """
 
 import base64

@@ -1,4 +1,4 @@
-"""torchtitan's names. docs/torchtitan.md lists the variants. Its oldest releases have Meta's."""
+"""torchtitan's names. Its oldest releases have Meta's. See docs/how-to/torchtitan.md."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
