@@ -102,9 +102,9 @@ def plan(checkpoint: Checkpoint, target: Target, sharder: Sharder, flat: bool = 
     patterns = dict.fromkeys(part.pattern for part in [*parts, *made])
     replaces = "|".join([*patterns, re.escape(naming.VERL_CONFIG)])
     if parts[0].is_item:
-        saved = partial(kit.with_rank_state, tree, checkpoint)
+        tree_of = partial(kit.with_rank_state, tree, checkpoint)
         files.append(
-            kit.lazy_file(items.METADATA, item_metadata.segments, saved, layout.world_size)
+            kit.lazy_file(items.METADATA, item_metadata.segments, tree_of, layout.world_size)
         )
         replaces += f"|{items.FILES}"
     notes += _unused(checkpoint, target, own_files, flat)

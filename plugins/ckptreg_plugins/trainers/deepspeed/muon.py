@@ -17,7 +17,7 @@ from ckptreg_plugins.trainers.deepspeed.partitions import MOMENTUM
 
 Group = Mapping[str, Any]
 
-_FIXED = {
+_FIXED: dict[str, list[Any]] = {
     "nesterov": [True],
     "ns_steps": [5],
     "ns_coefficients": [(3.4445, -4.775, 2.0315), [3.4445, -4.775, 2.0315]],

@@ -88,8 +88,8 @@ def plan(checkpoint: Checkpoint, target: Target) -> Plan:
     elif record:
         shared[common.RECORD] = {"version": 1, **record}
 
-    if options.dist_ckpt:
-        saves = dist_ckpt.divided(entries, shared, options.dist_ckpt).items()
+    if job.options.dist_ckpt:
+        saves = dist_ckpt.divided(entries, shared, job.options.dist_ckpt).items()
         files = [
             file for name, save in saves for file in _files(f"{name}/", *save, size, attributes)
         ]
