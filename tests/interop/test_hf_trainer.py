@@ -154,6 +154,17 @@ def test_deepspeeds_engine_gets_the_scheduler_too(trainer, file, run, tmp_path):
     assert ckptreg.read(out, optimizer=False).model
 
 
+def test_a_variant_that_a_plain_job_cannot_resume_is_named(run, tmp_path):
+    def advice(src, dst, **options):
+        report = ckptreg.write(ckptreg.read(src), tmp_path / dst, "hf-trainer", **options)
+        return [note.message for note in report.notes if "variant" in note.message]
+
+    assert not advice(run("llama")[0], "asked", variant="deepspeed")
+    [message] = advice(tmp_path / "asked", "kept")
+    assert "must use DeepSpeed" in message
+    assert 'variant="plain"' in message
+
+
 def test_a_run_whose_optimizer_is_one_update_ahead_is_read(run, tmp_path):
     step = shutil.copytree(run("llama")[0], tmp_path / "step")
     saved = torch.load(step / "optimizer.pt")

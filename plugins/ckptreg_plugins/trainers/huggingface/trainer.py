@@ -127,7 +127,20 @@ class HfTrainerWriter(HfTrainer, kit.TrainerWriter):
     def fit(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
         if checkpoint.optimizer and order.is_needed(target):
             checkpoint = self._in_trainers_groups(checkpoint, target)
-        return super().fit(checkpoint, target).with_notes(*_state_notes(checkpoint, target))
+        notes = [*self._variant_notes(checkpoint, target), *_state_notes(checkpoint, target)]
+        return super().fit(checkpoint, target).with_notes(*notes)
+
+    def _variant_notes(self, checkpoint: Checkpoint, target: Target) -> list[kit.Note]:
+        """Name a variant that nobody asked for, if a plain job cannot resume it."""
+        variant = self.variant_for(checkpoint, target)
+        if target.options.variant or variant not in _SHARDED:
+            return []
+        engine = "DeepSpeed" if variant == "deepspeed" else "FSDP"
+        message = (
+            f"The output keeps the source's variant, {variant}, so the job must use {engine}. "
+            f"For a job without it, give -w variant={self.default_variant(checkpoint, target)}."
+        )
+        return [kit.Note("info", message)]
 
     def _in_trainers_groups(self, checkpoint: Checkpoint, target: Target) -> Checkpoint:
         assert checkpoint.optimizer
