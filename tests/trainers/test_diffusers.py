@@ -148,3 +148,14 @@ def test_the_child_runs_no_code_of_the_checkpoints(monkeypatch, tmp_path):
     (tmp_path / "diffusers.py").write_text("open('ran', 'w')")
     assert "has no model 'Own'" in classes.build({"unet": {"_class_name": "Own"}})
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "fmt"),
+    [(STEP, {"model": "unet"}, "diffusers"), (HOME / "lora", {}, "safetensors")],
+)
+def test_an_export_to_hf_names_a_format_that_works(source, options, fmt, tmp_path):
+    checkpoint = ckptreg.read(source, optimizer=False, **options)
+    with pytest.raises(ckptreg.CkptregError, match=f'Give fmt="{fmt}"'):
+        ckptreg.write(checkpoint, tmp_path / "out", "hf")
+    ckptreg.write(checkpoint, tmp_path / "out", fmt)

@@ -134,3 +134,10 @@ def test_megatrons_optimizer_is_named_by_the_exported_weights(tmp_path):
         ckptreg.read(run)
     (run / STEP / "actor/ckpt_contents.json").unlink()
     assert state_of(run) == state_of(hf)
+
+
+def test_exporting_a_lora_run_advises_a_merge(tmp_path):
+    with pytest.raises(ckptreg.OptionError, match=r"transforms\.merge_lora\(\)"):
+        ckptreg.convert(VERL / "lora", tmp_path / "out", dst_fmt="hf")
+    merge = [ckptreg.transforms.merge_lora()]
+    ckptreg.convert(VERL / "lora", tmp_path / "out", dst_fmt="hf", transforms=merge)

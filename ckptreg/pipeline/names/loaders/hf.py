@@ -125,6 +125,12 @@ def _require_family_names(model: Model, kind: str, own_code: bool) -> None:
     # transformers adds `model.` itself.
     if not families or own_code or model.family in families or is_known("", "model."):
         return
+    if wrapped := [name for name in checkpoint.model if ".base_layer." in name]:
+        raise OptionError(
+            f"The model has LoRA adapters around its weights ({some(wrapped, 3)}), so "
+            "from_pretrained would not load them. --merge-lora adds the adapters to the weights, "
+            "and --to peft writes them alone."
+        )
     for prefix in _shared_prefixes(checkpoint.model):
         if is_known(prefix, ""):
             raise OptionError(

@@ -12,6 +12,7 @@ from ckptreg.toolkit import Checkpoint, Note, Plan, PlannedFile, Target
 from ckptreg_plugins.formats.hf.files import CONFIG, FORMAT, WEIGHT_FILES
 
 _ADAPTER = re.compile(r"(^|[._])lora([._]|$)|\.base_layer\.|\.modules_to_save\.", re.I)
+_DIFFUSERS_ADAPTER = re.compile(r"\.lora(_linear_layer)?\.(down|up)\.")
 _TOKENIZER = re.compile(r"tokenizer|vocab|spiece|preprocessor", re.I)
 _HEAD = "lm_head.weight"
 _TIED = "tie_word_embeddings"
@@ -68,9 +69,12 @@ def _refuse_adapters(checkpoint: Checkpoint, config: Mapping[str, Any]) -> None:
     adapters = [name for name in checkpoint.model if _ADAPTER.search(name)]
     # A few models, such as Zamba 2, have such modules of their own, and settings for them.
     if adapters and not re.search(r"lora|adapter", " ".join(config)):
+        advice = "--merge-lora adds them to the weights, and --to peft writes them alone."
+        if any(map(_DIFFUSERS_ADAPTER.search, adapters)):
+            advice = "They have diffusers' names, and cannot be merged. Give --to safetensors."
         raise kit.UnsupportedError(
             f"The model has LoRA adapters ({kit.some(adapters, 3)}), which from_pretrained would "
-            "ignore. --merge-lora adds them to the weights, and --to peft writes them alone."
+            f"ignore. {advice}"
         )
 
 
@@ -79,6 +83,11 @@ def _generate_config(checkpoint: Checkpoint, target: Target) -> tuple[dict[str, 
         config, notes = dict(made[0]), made[1]
     elif "model_type" in checkpoint.config:
         config, notes = {k: v for k, v in checkpoint.config.items() if k != _RESTORED}, []
+    elif "_class_name" in kit.side_json(checkpoint, CONFIG):
+        raise kit.OptionError(
+            f"The {CONFIG} is that of a model of diffusers, and hf is for those of transformers. "
+            "Give --to diffusers."
+        )
     else:
         raise kit.OptionError(
             f"from_pretrained needs a {CONFIG}. The checkpoint has none, and no architecture knows "
