@@ -8,6 +8,7 @@ from attrs import frozen
 from torch import nn
 
 from ckptreg.checkpoint.wrappers import unwrapped
+from ckptreg.errors import OptionError
 from ckptreg.live.fsdp1 import Flattened, flattened_parameters
 from ckptreg.tensor import Shape
 from ckptreg.tensor.local_shards import LocalShards
@@ -29,6 +30,8 @@ class LiveModel:
     """A module under any wrappers. Its names have no wrapper segments."""
 
     def __init__(self, module: nn.Module) -> None:
+        if not hasattr(module, "modules"):
+            raise OptionError(f"The model must be an nn.Module, not a {type(module).__name__}.")
         self._module = module
         flattened = list(flattened_parameters(module))
         # This comes before the walk, because it makes FSDP2 put its shards back in the modules.

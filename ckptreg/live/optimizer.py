@@ -14,6 +14,10 @@ from ckptreg.tensor.local_shards import from_local_shards
 
 class LiveOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, model: LiveModel) -> None:
+        if not hasattr(optimizer, "param_groups"):
+            raise OptionError(
+                f"A {type(optimizer).__name__} is given as the optimizer, and has no param_groups."
+            )
         self.optimizer, self._model = optimizer, model
         self.groups = [group["params"] for group in optimizer.param_groups]
         self.parameters = [parameter for group in self.groups for parameter in group]

@@ -18,7 +18,7 @@ from ckptreg.pipeline.transforming import transform
 from ckptreg.reading.opening import Readable
 from ckptreg.reading.rules import RulesLike
 from ckptreg.storage.location import PathLike
-from ckptreg.wording import as_function
+from ckptreg.wording import FLAGS, as_function, for_caller
 
 if TYPE_CHECKING:
     from ckptreg.engine.executors.base import Executor
@@ -57,10 +57,7 @@ def convert(
 ) -> Report:
     """Convert the checkpoint at `src`. Its format is detected, and kept, unless one is named."""
     if stray := run.keys() - RunOptions.__annotations__.keys():
-        raise OptionError(
-            f"convert has no argument {some(sorted(stray))}. "
-            "The options of a format go in src_options or dst_options."
-        )
+        raise OptionError(f"convert has no argument {some(sorted(stray))}. {_in_place_of(stray)}")
     transforms = list(transforms)
     started = time.perf_counter()
     with session(Settings(**run)) as settings:
@@ -79,3 +76,11 @@ def convert(
     if executor_of(settings).leads:
         log_report(report)
     return report
+
+
+def _in_place_of(keywords: Iterable[str]) -> str:
+    """Say what Python has for keywords that are named like the command's flags."""
+    flags = sorted(FLAGS.keys() & {f"--{key.replace('_', '-')}" for key in keywords})
+    spelled = " and ".join(for_caller(flag, "convert") for flag in flags)
+    advice = f"Use {spelled} instead. " if flags else ""
+    return f"{advice}The options of a format go in src_options or dst_options."

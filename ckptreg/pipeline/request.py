@@ -68,6 +68,11 @@ def open_request(
     like: Readable | None = None,
     transforms: Sequence[Transform] = (),
 ) -> Request:
+    if hasattr(src, "state_dict"):
+        raise OptionError(
+            f"A {type(src).__name__} is not a checkpoint. Write its state_dict(), or a dict "
+            'that holds it, such as {"model": model}.'
+        )
     dst, rules = os.fspath(dst), load_rules(rules)
     # A mistyped format is refused before a large source is opened.
     named = None if dst_fmt is None else registry().writer(dst_fmt)

@@ -270,3 +270,12 @@ def test_of_several_modules_the_model_is_saved_with_its_own_optimizer(tmp_path, 
     assert [(group["lr"], group["params"]) for group in saved.optimizer.param_groups] == [
         (1, ["w"])
     ]
+
+
+def test_an_argument_in_the_wrong_place_is_named():
+    model = nn.Linear(2, 2)
+    scheduler = StepLR(torch.optim.SGD(model.parameters(), lr=1), 1)
+    with pytest.raises(OptionError, match=r"must be an nn\.Module, not a str"):
+        ckptreg.load_into(model, "step")
+    with pytest.raises(OptionError, match="StepLR is given as the optimizer"):
+        ckptreg.load_into(model.state_dict(), model, scheduler)

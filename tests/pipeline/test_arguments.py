@@ -35,3 +35,17 @@ def test_reshape_works_out_one_size():
     assert torch.equal(tensor.reshape((-1, 4)).read(), arange(2, 6).reshape(-1, 4))
     with pytest.raises(ValueError, match="cannot reshape"):
         tensor.reshape((-1, 5))
+
+
+@pytest.mark.parametrize(("keyword", "advice"), [("to", "dst_fmt="), ("dtype", "transforms.cast")])
+def test_convert_says_what_it_has_for_a_flag(keyword, advice, tmp_path):
+    with pytest.raises(OptionError, match=f"no argument {keyword}. Use {advice} instead"):
+        ckptreg.convert(DCP, tmp_path / "out", **{keyword: "x"})
+
+
+def test_a_bare_model_is_refused_with_advice(tmp_path):
+    model, out = torch.nn.Linear(2, 2), tmp_path / "out.pt"
+    with pytest.raises(OptionError, match="Linear is not a checkpoint"):
+        ckptreg.write(model, out)
+    with pytest.raises(OptionError, match="Linear is not a checkpoint"):
+        ckptreg.async_write(model, out).result()
