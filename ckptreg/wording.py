@@ -52,7 +52,7 @@ FLAGS = {
     "--verify": Argument("verify=True"),
     "--allow-inf": Argument("allow_inf=", "allow_inf={}"),
     "--adapter": _transform("with_adapter"),
-    "--drop": _transform("drop", "optimizer|extra"),
+    "--drop": _transform("drop", "optimizer|extra|rank-state"),
     "--dtype": _transform("cast"),
     "--exclude": _transform("exclude", _LAST_WORD),
     "--keep-dtype": Argument("keep=", "keep={}"),

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Iterator
 
 import ckptreg
 from ckptreg.cli import flags, terminal
@@ -64,7 +65,18 @@ def run(args: Namespace) -> int:
     elif not (args.quiet and result.equal):
         exact = args.atol is None and args.rtol is None and not (args.ignore_dtype or args.by_error)
         _say_diff(result, exact, args.verbose)
+        for hint in _hints(result):
+            terminal.say_stderr("note", hint)
     return 0 if result.equal else 1
+
+
+def _hints(result: Diff) -> Iterator[str]:
+    """Name the flags that set aside what an export is expected to differ in."""
+    found = {(each.key.partition("/")[0], each.kind) for each in result.differences}
+    if ("model", "dtype") in found:
+        yield "--ignore-dtype compares the tensors of different dtypes by value."
+    if any(part == "optim" and kind.startswith("only-in") for part, kind in found):
+        yield "--only model compares the weights alone."
 
 
 def _say_diff(result: Diff, exact: bool, verbose: bool) -> None:

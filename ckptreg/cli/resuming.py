@@ -12,7 +12,7 @@ from ckptreg.reading.accounting import missing_weights
 _PARTS = {
     "scheduler": re.compile(r"sched", re.I),
     "random state": re.compile(r"(?<![a-z])rng|random_?state", re.I),
-    "data position": re.compile(r"loader|sampler|train_iterator|data_?state", re.I),
+    "data position": re.compile(r"loader|sampler|train_iterator|data_?state|^data\.pt$", re.I),
 }
 _DEPTH = 3  # trainers keep these near the top, and a config further down has such words too
 

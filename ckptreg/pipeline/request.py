@@ -73,6 +73,8 @@ def open_request(
             f"A {type(src).__name__} is not a checkpoint. Write its state_dict(), or a dict "
             'that holds it, such as {"model": model}.'
         )
+    if not isinstance(dst, str | os.PathLike):
+        raise OptionError(f"The destination must be a path, not a {type(dst).__name__}.")
     dst, rules = os.fspath(dst), load_rules(rules)
     # A mistyped format is refused before a large source is opened.
     named = None if dst_fmt is None else registry().writer(dst_fmt)
@@ -109,7 +111,7 @@ def _default_writer(source: Checkpoint, template: Checkpoint | None, dst: str) -
     if origin and (not offers or origin.format in (offer.item.name for offer in offers)):
         return registry().writer(origin.format)
     if not offers:
-        raise OptionError("This checkpoint was not read from a format. Name the one to write.")
+        raise OptionError("This checkpoint was not read from a format. Name one with --to.")
     offers = [offer for offer in offers if not offer.gives_way] or offers
     names = [registry().name_of(offer.item.name, offer.distribution) for offer in offers]
     if len(offers) == 1 and not (template and origin):

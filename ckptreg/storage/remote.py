@@ -119,7 +119,8 @@ class RemoteStore(Store):
 
     def _look_up(self, path: str) -> Entry | None:
         parent, name = split_parent(path)
-        if name and (parent in self._entries or split_parent(parent)[0] in self._folders):
+        top = split_parent(parent)[0]
+        if name and (parent in self._entries or top in self._entries or top in self._folders):
             with suppress(DeniedError):  # the file may be open to one to whom its folder is not
                 above = self._entry(parent)
                 if above == FOLDER and self.client.lists_everything:

@@ -25,6 +25,7 @@ from ckptreg.registry import registry
 from ckptreg.testing.comparing import assert_same
 from ckptreg.testing.expected import additions, expect, in_any_order
 from ckptreg.testing.snapshot import Snapshot
+from ckptreg.toolkit.stages import axes_of
 
 _ANY_MODEL = {"model_type": "generated"}
 
@@ -173,7 +174,8 @@ class RoundTrip:
         if not (can.ties or (self.paths[-1] / sidecar.NAME).exists()):
             ties = {k: first for k, first in expected.aliases.items() if k in found.aliases}
             expected = evolve(expected, aliases=ties)
-        if can.slots == "any":
+        # Each stage's files have only the order of its own parameters.
+        if can.slots == "any" and not axes_of(output.layout, source.model):
             assert_same(found, expected, added=additions(can))
         else:
             assert_same(in_any_order(found), in_any_order(expected), added=additions(can))

@@ -222,3 +222,13 @@ def test_families(cli):
     assert "deepseek_v3" in cli("families").out
     assert "self_attention.linear_kv_up_proj.weight" in cli("families", "deepseek-v3").out
     assert "Did you mean 'qwen3-moe'?" in cli("families", "qwen3moe").err
+
+
+def test_diff_names_the_flags_that_compare_an_export(cli, tmp_path):
+    source, out = Case("dcp-fsdp2-world3").entry, tmp_path / "out.safetensors"
+    assert cli("convert", source, out, "--dtype", "fp16", "--drop", "optimizer").code == 0
+    said = cli("diff", source, out).err
+    assert "--ignore-dtype" in said
+    assert "--only model" in said
+    result = cli("diff", source, out, "--only", "model", "--ignore-dtype", "--atol", "0.01")
+    assert (result.code, result.err) == (0, "")

@@ -49,3 +49,8 @@ def test_a_bare_model_is_refused_with_advice(tmp_path):
         ckptreg.write(model, out)
     with pytest.raises(OptionError, match="Linear is not a checkpoint"):
         ckptreg.async_write(model, out).result()
+
+
+def test_swapped_arguments_are_refused(tmp_path):
+    with pytest.raises(OptionError, match="must be a path, not a Checkpoint"):
+        ckptreg.write(tmp_path / "out", ckptreg.read(DCP))

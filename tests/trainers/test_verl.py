@@ -141,3 +141,6 @@ def test_exporting_a_lora_run_advises_a_merge(tmp_path):
         ckptreg.convert(VERL / "lora", tmp_path / "out", dst_fmt="hf")
     merge = [ckptreg.transforms.merge_lora()]
     ckptreg.convert(VERL / "lora", tmp_path / "out", dst_fmt="hf", transforms=merge)
+    with pytest.raises(ckptreg.OptionError, match="only a LoRA adapter"):
+        ckptreg.convert(VERL / "lora-only", tmp_path / "alone", dst_fmt="hf")
+    ckptreg.convert(VERL / "lora-only", tmp_path / "alone", dst_fmt="peft")

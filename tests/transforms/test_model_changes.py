@@ -302,7 +302,7 @@ def test_megatron_gets_no_list_for_layers_that_all_have_experts():
 
 def test_what_a_megatron_job_could_not_load_is_a_warning():
     dense = with_args(t.layers("0"), moe_layer_freq=[0, 1])
-    assert "stack_layers=false" in said(dense, "warning")
+    assert "stack_layers=False" in said(dense, "warning")
     for order, is_said in ("0-1,1", False), ("1,0", True):
         new = with_args(t.layers(order), "mtp.layers.0.enorm.weight", moe_layer_freq=[0, 1])
         assert ("prediction layer" in said(new, "warning")) == is_said

@@ -34,7 +34,7 @@ def with_rank_state_fitted(
     elif not can.rank_state:
         if len(ranks) > 1:
             message = f"{writer.name} cannot hold {_all(ranks)}: only rank 0's is kept."
-            notes.append(Note("dropped", message))
+            notes.append(Note("dropped", f"{message} --drop rank-state leaves out all of it."))
         extra, ranks = trees.merged(extra, ranks[0]), []
     elif len(ranks) != size:
         message = f"The world size goes from {len(ranks)} to {size}, so {_all(ranks)} is rank 0's."

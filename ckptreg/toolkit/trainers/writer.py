@@ -326,7 +326,7 @@ def _leftovers(
     """The file that keeps the state which no part holds, and the warning about that state."""
     extra = {} if any(part.has_extra for part in table) else _unplaced(table, checkpoint)
     module_state = {} if any(map(_holds_module_state, table)) else dict(checkpoint.module_state)
-    is_counted = any(part.step is not None or part.kind == "scheduler" for part in table)
+    is_counted = any(part.step is not None or part.scheduler_path is not None for part in table)
     counts_differ = is_counted and trainer.counts_differ(checkpoint)
     if not (extra or module_state or counts_differ):
         return [], []

@@ -95,8 +95,13 @@ def test_a_model_has_one_family_under_every_convention(kind, saved, tmp_path):
         assert model_of(there).identity() == (family, convention)
         without_config = model_of(evolve(there, side_files={})).family
         assert without_config is family or family.is_lookalike
-        ckptreg.write(there, tmp_path / "back", "hf", names="hf", overwrite=True)
-        if convention == "gguf" and family.has("zero-centered-norms"):  # it adds 1, which rounds
+        options = {"names": "hf"}
+        if convention == "nanotron":  # only its own config shows the order of the rows
+            assert "source_names" in refusal(there, tmp_path, **options)
+            options["source_names"] = convention
+        ckptreg.write(there, tmp_path / "back", "hf", overwrite=True, **options)
+        adds_one = convention.startswith(("gguf", "olmo-core"))
+        if adds_one and family.has("zero-centered-norms"):  # which rounds
             assert ckptreg.diff(tmp_path / "back", source, atol=2**-22).equal
         elif convention.startswith("maxtext") and family.name == "llama":  # it scales the queries
             assert ckptreg.diff(tmp_path / "back", source, rtol=2**-22).equal

@@ -211,3 +211,16 @@ def test_a_lost_file_is_named(case, lost, named, tmp_path):
     shutil.copytree(Case(case).entry, tmp_path / "in", ignore=shutil.ignore_patterns(lost))
     with pytest.raises(ckptreg.CkptregError, match=named):
         ckptreg.read(tmp_path / "in")
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_layers_that_one_rank_lists_backwards_keep_their_order(flat, tmp_path):
+    names = ["layers.1.weight", "layers.0.weight"]
+    optimizer = {
+        "state": {name: {"exp_avg": torch.ones(2)} for name in names},
+        "param_groups": [{"lr": 0.1, "params": names}],
+    }
+    state = {"model": {name: torch.ones(2) for name in names}, "optimizer": optimizer}
+    ckptreg.write(state, tmp_path / "out", "dcp", flatten_optimizer=flat)
+    found = ckptreg.read(tmp_path / "out")
+    assert list(found.model) == list(found.optimizer.param_groups[0]["params"]) == names

@@ -131,6 +131,8 @@ def _require_family_names(model: Model, kind: str, own_code: bool) -> None:
             "from_pretrained would not load them. --merge-lora adds the adapters to the weights, "
             "and --to peft writes them alone."
         )
+    if all(".lora_" in name for name in checkpoint.model):
+        raise OptionError("The source has only a LoRA adapter, and no base. --to peft writes it.")
     for prefix in _shared_prefixes(checkpoint.model):
         if is_known(prefix, ""):
             raise OptionError(

@@ -22,9 +22,9 @@ def generate(checkpoint: Checkpoint, config: Config) -> tuple[dict[str, Any], li
     made = _model_class(checkpoint, config) | {key: config[key] for key in _REQUIRED}
     if "rope_theta" not in config:
         raise kit.OptionError(
-            "Neither params.json nor rope.freqs tells the model's rope_theta, and it is never "
-            "guessed. Give -w rope_theta=10000 for Llama 1 and 2, -w rope_theta=500000 for "
-            "Llama 3, or -w assets=DIR with its config.json."
+            "The source does not state the model's rope_theta, and it is never guessed. Give "
+            "-w rope_theta=10000 for Llama 1 and 2, -w rope_theta=500000 for Llama 3, or "
+            "-w assets=DIR with its config.json."
         )
     made |= {"hidden_act": "silu", "rms_norm_eps": config["rms_norm_eps"]}
     defaults = {key: value for key, value in _defaults(config).items() if key not in config}

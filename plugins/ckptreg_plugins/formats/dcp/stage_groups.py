@@ -18,7 +18,11 @@ def mended(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     completed = _with_groups_completed(checkpoint, optimizer)
     is_reversed = any(_begins_late(checkpoint, axis) for axis in ("pp", "ep"))
-    return _in_model_order(completed) if is_reversed or completed is not checkpoint else checkpoint
+    if completed is not checkpoint:
+        return _in_model_order(completed, sorts_groups=True)
+    # Whole `params` lists are the job's own. Flattened groups follow the order of the keys.
+    is_flat = checkpoint.envelope.flat_optimizer
+    return _in_model_order(checkpoint, sorts_groups=is_flat) if is_reversed else checkpoint
 
 
 def _numbers(checkpoint: Checkpoint, axis: str) -> dict[str, int]:
@@ -27,12 +31,14 @@ def _numbers(checkpoint: Checkpoint, axis: str) -> dict[str, int]:
 
 
 def _begins_late(checkpoint: Checkpoint, axis: str) -> bool:
-    """Whether the model's first layer or expert is not the one with the lowest number."""
-    numbers = list(_numbers(checkpoint, axis).values())
-    return bool(numbers) and numbers[0] > min(numbers)
+    """Whether the first layer or expert comes from a later rank than the lowest-numbered one."""
+    if not (numbers := _numbers(checkpoint, axis)):
+        return False
+    first, lowest = next(iter(numbers)), min(numbers, key=numbers.__getitem__)
+    return _rank(checkpoint.model[first]) > _rank(checkpoint.model[lowest])
 
 
-def _in_model_order(checkpoint: Checkpoint) -> Checkpoint:
+def _in_model_order(checkpoint: Checkpoint, sorts_groups: bool) -> Checkpoint:
     """Put the first stage first, for a job that pairs state with parameters by position."""
     model, optimizer, ends = checkpoint.model, checkpoint.optimizer, []
     assert optimizer
@@ -51,7 +57,7 @@ def _in_model_order(checkpoint: Checkpoint) -> Checkpoint:
     return evolve(
         checkpoint,
         model={name: model[name] for name in places},
-        optimizer=evolve(optimizer, param_groups=groups),
+        optimizer=evolve(optimizer, param_groups=groups) if sorts_groups else optimizer,
     )
 
 

@@ -74,6 +74,10 @@ def plan(checkpoint: Checkpoint, target: Target, sharder: Sharder, flat: bool = 
     held = kit.stages.names_by_stage(
         layout, {*checkpoint.model, *trained} if staged else (), staged
     )
+    idle = [at for at, own in held.items() if checkpoint.model.keys().isdisjoint(own)]
+    if staged and idle:
+        place = ", ".join(f"{axis}={at}" for axis, at in zip(staged, idle[0], strict=True))
+        raise kit.OptionError(f"The rules leave the ranks at {place} without any weight.")
     stage_trees: dict[tuple[int, ...], Any] = {} if staged else {(): tree}
 
     def divided(rank: int) -> dict[naming.Part, Any]:

@@ -83,11 +83,11 @@ class OlmoCoreNames(kit.Convention):
 
     def misfit(self, family: kit.Family, checkpoint: Checkpoint) -> int | None:
         # OLMo 2 and Qwen3 have the same names, and only the first has a norm across the heads.
-        norm, queries = (
-            checkpoint.model.get(f"blocks.0.attention.{name}.weight") for name in ("q_norm", "w_q")
+        norm, output = (
+            checkpoint.model.get(f"blocks.0.attention.{k}.weight") for k in ("q_norm", "w_out")
         )
-        if norm is not None and queries is not None:
-            is_wide = norm.shape == queries.shape[:1]
+        if norm is not None and output is not None:
+            is_wide = norm.shape == output.shape[1:]
             if family.has("qk-norms" if is_wide else "wide-qk-norms") and not _is_ours(checkpoint):
                 return 1
         return len(settings.read(family, checkpoint)[1]) if _is_ours(checkpoint) else 0

@@ -203,7 +203,7 @@ def test_two_cuts_of_one_dim_by_torch_24_need_their_order(copy):
 
     folder = copy("fsdp-tp")
     edit(folder, as_torch_24)
-    with pytest.raises(kit.OptionError, match="shard_order=fsdp"):
+    with pytest.raises(kit.OptionError, match='shard_order="fsdp"'):
         ckptreg.read(folder)
     assert torch.equal(ckptreg.read(folder, shard_order="fsdp").model["w"].read(), arange(8, 2))
     rows = ckptreg.read(folder, shard_order="mesh").model["w"].read()[:, 0] // 2

@@ -174,3 +174,9 @@ def test_a_ranks_files_are_planned_on_demand(fmt, tmp_path, monkeypatch):
     assert planned.count("model_world_size_3_rank_2") == 2  # to measure it, and to write it
     for file in (tmp_path / "at-once").glob("*.pt"):
         assert file.read_bytes() == (tmp_path / "in-batches" / file.name).read_bytes()
+
+
+def test_a_stage_without_weights_is_refused(tmp_path):
+    rules = {"w": {"pp": {"only_on": [1]}}}
+    with pytest.raises(kit.OptionError, match="ranks at pp=0 without any weight"):
+        ckptreg.write({"w": torch.ones(2)}, tmp_path / "out", "dtensor", layout="pp=2", rules=rules)
