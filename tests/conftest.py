@@ -28,8 +28,9 @@ class Result:
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Run the command line in this process."""
+    monkeypatch.delenv("COLUMNS", raising=False)
 
     def run(*arguments):
         capsys.readouterr()

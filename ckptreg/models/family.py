@@ -200,7 +200,7 @@ class Family(Architecture):
 
     def settings(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
         found = (trainer.settings(self, checkpoint) for trainer in self._own_trainers())
-        return {key: value for each in found for key, value in each.items()}
+        return {key: value for each in found for key, value in each.items() if value is not None}
 
     def config(self, checkpoint: Checkpoint) -> Config:
         file, config = hf_config(checkpoint), Config()

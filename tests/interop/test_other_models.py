@@ -156,7 +156,7 @@ def test_an_order_of_rows_that_the_names_do_not_show_is_asked_for(tmp_path, monk
     model.save_pretrained(tmp_path / "disk")
     model.config.save_pretrained(tmp_path / "assets")
     arguments = model.state_dict(), tmp_path / "out", "hf"
-    with pytest.raises(OptionError, match="source_names=hf or hf-stacked"):
+    with pytest.raises(OptionError, match='source_names="hf" or source_names="hf-stacked"'):
         ckptreg.write(*arguments, assets=tmp_path / "assets")
     ckptreg.write(*arguments, assets=tmp_path / "assets", source_names="hf-stacked")
     assert_same_tree(load_safetensors(tmp_path / "out"), load_safetensors(tmp_path / "disk"))

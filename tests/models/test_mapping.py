@@ -138,7 +138,7 @@ def test_a_row_order_that_names_do_not_show_is_recorded(tmp_path):
     for name in "recorded", "stated":
         assert_same_tree(load_safetensors(tmp_path / name), load_safetensors(tmp_path / "direct"))
     report = ckptreg.write(source, tmp_path / "one.pt", "fsdp-full", names="meta-unpermuted")
-    assert "source_names=meta-unpermuted" in said(report, "warning")
+    assert 'source_names="meta-unpermuted"' in said(report, "warning")
 
 
 @pytest.mark.parametrize(

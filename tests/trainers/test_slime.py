@@ -64,7 +64,7 @@ def test_a_part_of_another_step_is_refused(tmp_path):
 def test_a_megatron_run_keeps_its_place_in_the_data_only_as_slime(tmp_path):
     ckptreg.convert(MEGATRON, run := tmp_path / "run", dst_fmt="megatron")
     (run / "rollout").mkdir()
-    data = "rollout/global_dataset_state_dict_3.pt"
+    data = "rollout/global_dataset_state_dict_2.pt"
     shutil.copy(next(RUN.glob("rollout/*")), run / data)
     ckptreg.convert(run, tmp_path / "megatron")
     ckptreg.convert(run, tmp_path / "slime", dst_fmt="slime", verify=True)

@@ -75,7 +75,7 @@ def test_another_trainers_run_gets_verls_order_and_progress(tmp_path):
     report = ckptreg.convert(
         FOLDERS / "slime/run", out, dst_fmt="verl", layout="dp=2", dst_options=options, verify=True
     )
-    assert "device_type=cuda" in said(report, "warning")
+    assert '{"device_type": "cuda"}' in said(report, "warning")
     assert positions(out / STEP / "actor") == positions(VERL / "fsdp2" / STEP / "actor")
     assert kit.find_progress(ckptreg.read(out)).scheduler["last_epoch"] == 2
 

@@ -11,8 +11,8 @@ from ckptreg.contract import Writer
 from ckptreg.errors import OptionError, UnsupportedError, some
 from ckptreg.layout import Layout
 from ckptreg.notes import Note
-from ckptreg.pipeline.fit.adam_groups import with_adam_groups
-from ckptreg.pipeline.fit.rank_policy import with_rank_state_fitted
+from ckptreg.pipeline.adam_groups import with_adam_groups
+from ckptreg.pipeline.rank_policy import with_rank_state_fitted
 from ckptreg.pipeline.request import Request
 from ckptreg.transforms.weights import without_remainders
 

@@ -18,8 +18,8 @@ from ckptreg.errors import CkptregError, OptionError, nearest, some
 from ckptreg.layout import Layout
 from ckptreg.notes import Note
 from ckptreg.options import make_options, option
-from ckptreg.pipeline.fit.adam_groups import with_adam_groups
-from ckptreg.pipeline.fit.rank_policy import entry_names
+from ckptreg.pipeline.adam_groups import with_adam_groups
+from ckptreg.pipeline.rank_policy import entry_names
 from ckptreg.plan import CallbackFile, Plan, PlannedFile, Segment
 from ckptreg.registry import registry
 from ckptreg.storage.location import stays_inside
@@ -258,7 +258,7 @@ def _state_of(part: Part, table: Sequence[Part], whole: Checkpoint, is_own: bool
     old = whole.envelope
     envelope = old if is_own else Envelope(details=old.details, step_in_groups=old.step_in_groups)
     envelope = evolve(envelope, decoupled_weight_decay=old.decoupled_weight_decay)
-    if part.write_options.get("optimizer_by") == "positions":
+    if part.kind == "optimizer" and part.write_options.get("optimizer_by") == "positions":
         # torch keeps the groups' `param_names` through a job, so no reader has to prove them again.
         envelope = evolve(envelope, lists_param_names=True)
     has_optimizer = part.kind == ("optimizer" if of_kind(table, "optimizer") else "model")

@@ -84,7 +84,7 @@ def test_another_family_is_refused(kind, names, released, tmp_path):
 
 def test_llamas_earlier_names_point_to_the_current_ones(released, tmp_path):
     report = ckptreg.write(released("llama"), tmp_path / "out", "dcp", names="torchtitan")
-    assert f"names={FUSED}" in said(report, "info")
+    assert f'names="{FUSED}"' in said(report, "info")
     assert "layers.0.attention.qkv_linear.wq.weight" in ckptreg.read(tmp_path / "out").model
 
 

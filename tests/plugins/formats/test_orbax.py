@@ -121,7 +121,7 @@ def test_only_an_old_save_may_lack_chunks_and_only_on_request(tmp_path):
     with pytest.raises(DamagedError, match=r"lacks its chunk 0\.0\.(?! The Orbax)"):
         kernel(tmp_path, absent_chunks="zeros")
     edit(tmp_path / "_METADATA", store_array_data_equal_to_fill_value=False)
-    with pytest.raises(DamagedError, match="absent_chunks=zeros"):
+    with pytest.raises(DamagedError, match='absent_chunks="zeros"'):
         kernel(tmp_path)
     expected = VALUES.copy()
     expected[:20, :32] = 0
@@ -168,7 +168,7 @@ def test_a_step_that_was_never_committed_is_refused(tmp_path):
 def test_without_the_extra_it_says_what_to_install(tmp_path, monkeypatch):
     save(tmp_path, ocdbt=True)
     monkeypatch.setitem(sys.modules, "tensorstore", None)
-    with pytest.raises(UnsupportedError, match=r"pip install 'ckptreg\[orbax\]'"):
+    with pytest.raises(UnsupportedError, match=r"orbax extra.*pip install 'tensorstore"):
         ckptreg.read(tmp_path)
 
 

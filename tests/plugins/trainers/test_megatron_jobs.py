@@ -178,7 +178,7 @@ def test_another_trainers_state_gets_what_each_version_looks_up(source, tmp_path
     foreign = Checkpoint(source.model, optimizer=optimizer, extra=extra)
     report, common, _ = written(foreign, tmp_path / "out")
     assert "args" not in common
-    assert re.search(r"0\.16 or later.*max_lr=", said(report, "info"), re.S)
+    assert re.search(r"0\.16 or later.*max_lr", said(report, "info"), re.S)
     assert kit.trees.same(ckptreg.read(tmp_path / "out").extra["share"], extra["share"])
 
     options = {"max_lr": 0.2, "min_lr": 0.0, "config": {"num_attention_heads": 2}}

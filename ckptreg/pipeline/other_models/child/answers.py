@@ -95,7 +95,8 @@ def _direction(
     if not shown and target != KEEP and (moved := forms.changed_in_place(shapes)):
         raise OptionError(
             f"{forms.name} has {some(moved, 3)} in another order on disk than when it runs, and "
-            f"the names do not show which this is. Give -w source_names={HF} or {RUNNING}."
+            f"the names do not show which this is. Give -w source_names={HF} or "
+            f"-w source_names={RUNNING}."
         )
     source = shown or (HF if target == RUNNING else RUNNING)
     return source, source if target == KEEP else target

@@ -158,7 +158,7 @@ def awkward():
 def test_an_awkward_model_loses_nothing(flatten, shards, tmp_path):
     source = ckptreg.Checkpoint.from_state_dict(awkward())
     report = ckptreg.write(source, tmp_path, "metaseq", layout=f"dp={shards}", flatten=flatten)
-    assert ("flatten=false" in warnings(report)) == flatten
+    assert ("flatten=False" in warnings(report)) == flatten
     back = ckptreg.read(tmp_path)
     assert back.aliases == {"head": "layers.0.w"}
     tree = back.to_state_dict()
