@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
 import ckptreg
 from ckptreg.cli import flags, terminal
@@ -10,7 +11,7 @@ from ckptreg.cli.parser import Parser
 from ckptreg.reading.opening import open_checkpoint
 from ckptreg.reading.rules import load_rules
 from ckptreg.sizes import format_size
-from ckptreg.verify.diff import Diff
+from ckptreg.verify.diff import Diff, open_pair
 
 _MISSING_SHOWN = 10  # for each part: an absent optimizer would bury the differences in values
 
@@ -45,8 +46,10 @@ def run(args: Namespace) -> int:
     rules, shared = load_rules(args.rules), flags.pairs("-r", args.read_option)
     for_a, for_b = flags.pairs("--read-a", args.read_a), flags.pairs("--read-b", args.read_b)
     with flags.resources(args, "Comparing") as resources:
-        a = open_checkpoint(args.a, args.from_a, shared | for_a, rules)
-        b = open_checkpoint(args.b, args.from_b, shared | for_b, rules)
+        a, b = open_pair(
+            partial(open_checkpoint, args.a, args.from_a, shared | for_a, rules),
+            partial(open_checkpoint, args.b, args.from_b, shared | for_b, rules),
+        )
         result = ckptreg.diff(
             a,
             b,

@@ -1,5 +1,7 @@
 """Comparing two checkpoints, whatever their formats and layouts."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import attrs
@@ -7,6 +9,7 @@ from attrs import evolve, frozen
 
 from ckptreg.checkpoint import Checkpoint, trees
 from ckptreg.checkpoint.adam import with_implied_settings
+from ckptreg.contract import Reader
 from ckptreg.engine.settings import DEFAULT_MEMORY, Progress, Settings
 from ckptreg.errors import OptionError, UnsupportedError, some
 from ckptreg.notes import Fault, Note
@@ -67,6 +70,20 @@ class Diff:
         return {"equal": self.equal, **attrs.asdict(self)}
 
 
+def open_pair(*sides: Callable[..., Checkpoint]) -> list[Checkpoint]:
+    """Open both sides. Beside an export, a step folder is read as the format of its weights."""
+    in_part: set[int] = set()
+
+    def suffices(side: int, reader: Reader) -> bool:
+        in_part.add(side)
+        return True
+
+    found = [opener(suffices=partial(suffices, side)) for side, opener in enumerate(sides)]
+    if any(side not in in_part and not each.optimizer for side, each in enumerate(found)):
+        return found
+    return [sides[side]() if side in in_part else each for side, each in enumerate(found)]
+
+
 def diff(
     a: Readable,
     b: Readable,
@@ -92,7 +109,7 @@ def diff(
     tolerance = None if atol is None and rtol is None else Tolerance(atol or 0, rtol or 0)
     settings = Settings(max_memory=max_memory, jobs=jobs, progress=progress)
     rules = load_rules(rules)
-    a, b = open_checkpoint(a, rules=rules), open_checkpoint(b, rules=rules)
+    a, b = open_pair(*(partial(open_checkpoint, side, rules=rules) for side in (a, b)))
     decoded: set[trees.Path] = set()
     if by_error:
         (a, of_a), (b, of_b) = _with_values(a), _with_values(b)

@@ -288,3 +288,14 @@ def test_accelerate_resumes_a_model_with_two_optimizers(tmp_path):
     accelerator, resumed = prepared(1)
     accelerator.load_state(tmp_path / "back")
     assert_same_weights(step(*resumed), step(*job))
+
+
+def test_diff_reads_a_step_whole_unless_the_other_side_is_an_export(run, cli, tmp_path):
+    step = run("llama")[0]
+    ckptreg.convert(step, tmp_path / "export")
+    assert cli("diff", step, tmp_path / "export").code == 0
+    changed = shutil.copytree(step, tmp_path / "changed")
+    saved = torch.load(changed / "optimizer.pt")
+    saved["state"][0]["exp_avg"] += 1
+    torch.save(saved, changed / "optimizer.pt")
+    assert [each.key[:6] for each in ckptreg.diff(step, changed).differences] == ["optim/"]

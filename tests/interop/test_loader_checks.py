@@ -112,7 +112,7 @@ def test_a_model_that_has_no_mapping_is_refused_by_name(kind, fmt, tmp_path):
 
 @pytest.mark.parametrize("fmt", ["megatron", "fairscale"])
 def test_unknown_names_get_a_warning_if_they_are_a_transformers(fmt, tmp_path):
-    own = {f"layers.0.mixer.{name}_proj.weight": torch.ones(2, 2) for name in "qkv"}
+    own = {f"layers.0.attn.to_{name}.weight": torch.ones(2, 2) for name in "qkv"}
     assert "are not" in said(ckptreg.write(own, tmp_path / "a", fmt), "warning")
     other = ckptreg.write({"conv.weight": torch.ones(2)}, tmp_path / "b", fmt, strict=True)
     assert "cannot tell" in said(other)

@@ -109,7 +109,7 @@ def test_missing_and_foreign_parts_are_named(cli, run, tmp_path):
     shutil.rmtree(run / "epoch_1")
     assert "the weights of epoch_1" in cli(*command).err
     (run / RECIPE).unlink()
-    assert f"lacks {RECIPE}" in cli(*command, "--to", "dcp").err
+    assert f"lacks {RECIPE}" in cli(*command, "--from", "torchtune").err
 
 
 def test_an_adapter_that_torchtune_cannot_train_is_refused(cli, tmp_path):

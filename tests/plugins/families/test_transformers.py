@@ -90,6 +90,12 @@ def test_a_model_has_one_family_under_every_convention(kind, saved, tmp_path):
         if kind == "qwen2" and convention.startswith("maxtext"):  # its Llama has no biases
             assert "k_proj.bias" in refusal(source, tmp_path, names=convention)
             continue
+        if kind == "qwen2" and convention.startswith("olmo-core"):
+            assert "biases" in refusal(source, tmp_path, names=convention)
+            continue
+        if convention.startswith("torchtune") and convention.endswith("2") != (kind == "qwen2"):
+            assert "rows otherwise" in refusal(source, tmp_path, names=convention)
+            continue
         ckptreg.write(source, tmp_path / convention, "safetensors", names=convention)
         there = ckptreg.read(tmp_path / convention)
         assert model_of(there).identity() == (family, convention)

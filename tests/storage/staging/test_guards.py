@@ -35,7 +35,7 @@ def refused(home, match, *arguments, **options):
 def test_replacing_needs_consent(tmp_path, source, fmt):
     ckptreg.convert(source, tmp_path / "out", dst_fmt=fmt)
     refused(tmp_path, "overwrite=True", source, tmp_path / "out", dst_fmt=fmt)
-    refused(tmp_path, "--overwrite", source, tmp_path / "out", dst_fmt=fmt, resume=True)
+    refused(tmp_path, "overwrite=True", source, tmp_path / "out", dst_fmt=fmt, resume=True)
 
 
 @pytest.mark.parametrize("fmt", ["dcp", "safetensors", "fsdp-full"])

@@ -1,12 +1,31 @@
 """Writing ranks that hold only their own pipeline stage or experts."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from attrs import evolve
 
 from ckptreg import toolkit as kit
 from ckptreg.toolkit import Checkpoint, Layout, Rule, Split
 from ckptreg_plugins.formats.per_rank.stages import shifted
+
+
+def require_readable_stages(
+    checkpoint: Checkpoint, axes: Sequence[str], held: Mapping[tuple[int, ...], Sequence[str]]
+) -> None:
+    """Refuse stages that a reader would take for no stage, or for those of several saves."""
+    optimizer, steps = checkpoint.optimizer or kit.Optimizer(), {}
+    for at, own in held.items():
+        place = ", ".join(f"{axis}={index}" for axis, index in zip(axes, at, strict=True))
+        if checkpoint.model.keys().isdisjoint(own):
+            raise kit.OptionError(f"The rules leave the ranks at {place} without any weight.")
+        groups = ({**g, "params": {*g["params"]} & {*own}} for g in optimizer.param_groups)
+        if step := max((optimizer.greatest_step(g) or 0 for g in groups), default=0):
+            steps[step] = f"{place} is at step {step}"
+    if len(steps) > 1:
+        raise kit.UnsupportedError(
+            f"The files would look like those of several saves: {kit.some(steps.values())}. "
+            "--to dcp holds stages whose optimizers count different steps."
+        )
 
 
 def among_holders(layout: Layout, names: Iterable[str]) -> Layout:

@@ -16,7 +16,10 @@ from ckptreg_plugins.formats.per_rank import fsdp1_writing, item_metadata, items
 from ckptreg_plugins.formats.per_rank.details import SourceDetails
 from ckptreg_plugins.formats.per_rank.options import DTensorOptions, WriteOptions
 from ckptreg_plugins.formats.per_rank.sharding import Sharder, saved_by, with_shards
-from ckptreg_plugins.formats.per_rank.stage_writing import counted_from_zero
+from ckptreg_plugins.formats.per_rank.stage_writing import (
+    counted_from_zero,
+    require_readable_stages,
+)
 
 _HUGGING_FACE_FILES = re.compile(
     r"((generation_|preprocessor_)?config|tokenizer.*|special_tokens_map|added_tokens|vocab)\.json"
@@ -74,10 +77,8 @@ def plan(checkpoint: Checkpoint, target: Target, sharder: Sharder, flat: bool = 
     held = kit.stages.names_by_stage(
         layout, {*checkpoint.model, *trained} if staged else (), staged
     )
-    idle = [at for at, own in held.items() if checkpoint.model.keys().isdisjoint(own)]
-    if staged and idle:
-        place = ", ".join(f"{axis}={at}" for axis, at in zip(staged, idle[0], strict=True))
-        raise kit.OptionError(f"The rules leave the ranks at {place} without any weight.")
+    if staged:
+        require_readable_stages(checkpoint, staged, held)
     stage_trees: dict[tuple[int, ...], Any] = {} if staged else {(): tree}
 
     def divided(rank: int) -> dict[naming.Part, Any]:

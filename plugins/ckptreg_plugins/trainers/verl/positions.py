@@ -130,13 +130,12 @@ def _named(
 
 
 def _shapes(optimizer: Optimizer) -> dict[Any, tuple[int, ...]]:
-    """The shape of the state at each position that has some."""
-    return {
-        key: slot.shape
+    """The shape of the state at each position that has some. Factored slots show none."""
+    found = {
+        key: {slot.shape for slot in slots.values() if isinstance(slot, Tensor) and slot.ndim}
         for key, slots in optimizer.state.items()
-        for slot in slots.values()
-        if isinstance(slot, Tensor) and slot.ndim
     }
+    return {key: shapes.pop() for key, shapes in found.items() if len(shapes) == 1}
 
 
 def map_slots(optimizer: Optimizer, change: Callable[[Tensor], Tensor]) -> Optimizer:

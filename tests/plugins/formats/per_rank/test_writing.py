@@ -176,6 +176,19 @@ def test_a_ranks_files_are_planned_on_demand(fmt, tmp_path, monkeypatch):
         assert file.read_bytes() == (tmp_path / "in-batches" / file.name).read_bytes()
 
 
+def test_stages_at_different_steps_are_refused(tmp_path):
+    steps = {"a": 3, "b": 4}
+    optimizer = {
+        "state": {name: {"step": torch.tensor(float(step))} for name, step in steps.items()},
+        "param_groups": [{"params": list(steps)}],
+    }
+    state = {"model": {name: torch.ones(2) for name in steps}, "optimizer": optimizer}
+    rules = {name: {"pp": {"only_on": [at]}} for at, name in enumerate(steps)}
+    with pytest.raises(kit.UnsupportedError, match="pp=1 is at step 4"):
+        ckptreg.write(state, tmp_path / "out", "dtensor", layout="pp=2", rules=rules)
+    ckptreg.write(state, tmp_path / "out", "dcp", layout="pp=2", rules=rules, verify=True)
+
+
 def test_a_stage_without_weights_is_refused(tmp_path):
     rules = {"w": {"pp": {"only_on": [1]}}}
     with pytest.raises(kit.OptionError, match="ranks at pp=0 without any weight"):
