@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
+from operator import attrgetter
 from typing import Any, Generic, TypeVar, get_type_hints
 
 import attrs
@@ -99,9 +100,10 @@ class Registry:
             self._load(points)
 
     def _load(self, points: Iterable[metadata.EntryPoint]) -> None:
+        named = functools.cache(attrgetter("name"))  # each call parses the package's metadata
         # pluggy's own loader stops at a plugin that fails, and skips a repeated name in silence.
         for point in sorted(points, key=lambda point: point.value):
-            distribution = point.dist.name if point.dist else point.module
+            distribution = named(point.dist) if point.dist else point.module
             try:
                 self.add(point.load(), point.name, distribution)
             except (Exception, SystemExit) as error:

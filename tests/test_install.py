@@ -73,6 +73,8 @@ def test_an_installed_copy_converts(installed, tmp_path):
     full = judges.load_full(tmp_path / "out.pt")
     assert_same_tree(full, judges.load_dcp(case.entry))
 
+    assert "pairs passed" in run(ckptreg, "selftest", "safetensors", "--examples", "5")
+
     flags = "--to", "safetensors", "--drop", "optimizer", "--drop", "extra"
     run(ckptreg, "convert", "out.pt", "weights", *flags)
     weights = {f"model/{k}": v for k, v in judges.load_safetensors(tmp_path / "weights").items()}

@@ -113,7 +113,7 @@ def test_what_follows_two_dashes_is_a_path(cli):
     assert cli("inspect", DCP, "--tensors", "--").code == 0
 
 
-def test_a_command_imports_little_that_it_does_not_use():
+def test_a_command_imports_little_that_it_does_not_use(tmp_path):
     program = """if True:
         import sys
         from ckptreg.cli.main import main
@@ -124,8 +124,10 @@ def test_a_command_imports_little_that_it_does_not_use():
         larger = ("trainers.deepspeed", "trainers.megatron", "trainers.metaseq", "formats.per_rank")
         unused = {f"ckptreg_plugins.{p}.{part}" for p in larger for part in ("reader", "writer")}
         unused |= {"ckptreg.cli.convert", "ckptreg.cli.habits", "torch", "rich", "shtab"}
-        assert not unused & sys.modules.keys()"""
-    subprocess.run([sys.executable, "-c", program, DCP], check=True)
+        assert not unused & sys.modules.keys()
+        assert main(["convert", *sys.argv[1:]]) == 0
+        assert not {"torch", "ckptreg.transforms.like"} & sys.modules.keys()"""
+    subprocess.run([sys.executable, "-c", program, DCP, tmp_path / "out.pt"], check=True)
 
 
 def test_settings_that_no_file_records_are_said_to_be(cli, tmp_path):

@@ -10,10 +10,8 @@ from ckptreg.models.model import Model
 from ckptreg.models.options import KEEP
 from ckptreg.models.settings import with_dtype_in_config
 from ckptreg.notes import Note
-from ckptreg.pipeline.names.like import like_template
 from ckptreg.pipeline.names.loaders.hf import is_like_assets, notes_for_hf, notes_for_loaded
 from ckptreg.pipeline.names.loaders.stock_models import notes_for_stock_model
-from ckptreg.pipeline.names.suggestions import suggesting_changes
 from ckptreg.pipeline.other_models.mapping import in_form
 from ckptreg.pipeline.request import Request
 from ckptreg.recognition import model_of, other_type
@@ -24,6 +22,10 @@ def map_names(model: Model, request: Request) -> Model:
     """Give the model its final names, and check that the target's loader takes them."""
     names, can = request.model_options.names, request.writer.abilities
     if request.template:
+        # These are slow to import, and few jobs have a template.
+        from ckptreg.pipeline.names.like import like_template
+        from ckptreg.pipeline.names.suggestions import suggesting_changes
+
         template = model_of(request.template)
         with suggesting_changes(model, template):
             model = like_template(model, template, can.ties, names == KEEP)
