@@ -118,6 +118,7 @@ class Optimizer:
         return Optimizer(tree.get("state", {}), list(tree["param_groups"]), extra)
 
     def to_tree(self) -> dict[str, Any]:
+        """Return the dict that torch's `load_state_dict` takes, with lazy tensors."""
         return {
             "state": self._unshared_state(),
             "param_groups": [dict(group) for group in self.param_groups],

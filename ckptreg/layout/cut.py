@@ -57,6 +57,7 @@ class Cut:
         return not self.holders or is_holder(self.layout, self.holders, rank)
 
     def local_shape(self, rank: int) -> Shape:
+        """The shape of the part that a rank holds."""
         return tuple(map(length_of, self._runs(rank)))
 
     def boxes(self, rank: int) -> list[tuple[Box, Box]]:

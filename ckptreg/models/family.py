@@ -56,6 +56,7 @@ class Convention:
         return {}
 
     def has_variant(self, convention: str) -> bool:
+        """Whether a convention's name is this one's, or that of one of its variants."""
         return f"{convention}-".startswith(f"{self.name}-")
 
     def variant(self, checkpoint: Checkpoint, apparent: str) -> str:
@@ -150,6 +151,7 @@ class Family(Architecture):
 
     @classmethod
     def has(cls, kind: str) -> bool:
+        """Whether the family has a block of this kind."""
         return any(block.kind == kind for block in cls.parts)
 
     def derived(self, config: Config) -> Mapping[str, Any]:

@@ -47,6 +47,7 @@ class Location:
 
     @staticmethod
     def of(path: "PathLike | Location") -> "Location":
+        """Make the location of a path or a URL."""
         if isinstance(path, Location):
             return path
         text = os.fspath(path)
@@ -76,12 +77,15 @@ class Location:
         return evolve(self, path=self.store.spelled(posixpath.join(self.path, relative)))
 
     def exists(self) -> bool:
+        """Whether there is a file or a folder here."""
         return self.store.kind(self.path) is not None
 
     def is_dir(self) -> bool:
+        """Whether there is a folder here."""
         return self.store.kind(self.path) == "folder"
 
     def is_file(self) -> bool:
+        """Whether there is a file here."""
         return self.store.kind(self.path) == "file"
 
     def children(self, pattern: str = ".*") -> list["Location"]:
@@ -96,6 +100,7 @@ class Location:
         return [self / name for name in sorted(kept, key=natural_order)]
 
     def open(self) -> Source:
+        """Open the file, and record it as a part of the source."""
         if self.path not in self.opened:
             self.opened[self.path] = self.store.open(self.path)
         return self.opened[self.path]
@@ -112,6 +117,7 @@ class Location:
             raise DamagedError(f"{self} is not text: {error}.") from error
 
     def read_json(self) -> Any:
+        """Parse the file as JSON."""
         text = self.read_text()
         try:
             return json.loads(text)

@@ -19,6 +19,7 @@ class Box(NamedTuple):
 
     @staticmethod
     def whole(shape: Sequence[int]) -> "Box":
+        """Make the box that covers a tensor of this shape."""
         return Box((0,) * len(shape), tuple(shape))
 
     @property

@@ -57,6 +57,7 @@ class Tensor:
 
     @staticmethod
     def from_bytes(data: bytes, dtype: object, shape: Sequence[int]) -> Tensor:
+        """Make a tensor of little-endian, row-major bytes."""
         return Tensor.from_source(Memory(data), dtype, shape)
 
     @staticmethod
@@ -72,10 +73,12 @@ class Tensor:
 
     @staticmethod
     def zeros(dtype: object, shape: Sequence[int]) -> Tensor:
+        """Make a tensor of zeros, which takes no memory."""
         return Zeros(as_dtype(dtype), tuple(shape))
 
     @staticmethod
     def concat(parts: Sequence[Tensor], dim: int = 0, name: str = "a tensor") -> Tensor:
+        """Join tensors along a dim, lazily. `name` is used in errors."""
         if len(parts) == 1:
             return parts[0]
         dim = range(parts[0].ndim)[dim]
@@ -158,6 +161,7 @@ class Tensor:
         return self.read().item()
 
     def region(self, box: Box) -> Tensor:
+        """Return the part inside a box, lazily."""
         if not box.fits(self.shape):
             raise IndexError(f"{box} is not inside shape {self.shape}")
         if box.sizes == self.shape:
@@ -187,6 +191,7 @@ class Tensor:
         return tensor.reshape([n for dim, n in enumerate(tensor.shape) if dim not in dropped])
 
     def narrow(self, dim: int, offset: int, size: int) -> Tensor:
+        """Return `size` indices of a dim from `offset` on, lazily."""
         return self.region(Box.whole(self.shape).along(range(self.ndim)[dim], offset, size))
 
     def reshape(self, shape: Sequence[int]) -> Tensor:
@@ -199,9 +204,11 @@ class Tensor:
         return base if base.shape == tuple(shape) else Reshape(self.dtype, tuple(shape), base)
 
     def flatten(self) -> Tensor:
+        """Return the elements in row-major order, lazily."""
         return self.reshape((self.numel,))
 
     def permute(self, dims: Sequence[int]) -> Tensor:
+        """Reorder the dims, lazily."""
         if sorted(dims) != list(range(self.ndim)):
             raise ValueError(f"{tuple(dims)} is no order of the dims of shape {self.shape}")
         return Permute(self.dtype, tuple(self.shape[d] for d in dims), self, tuple(dims))

@@ -80,6 +80,7 @@ class TrainerReader(Trainer, Reader):
         return checkpoint
 
     def is_step(self, folder: Location) -> bool:
+        """Whether a folder is one of this trainer's steps."""
         if not all(find(folder, marker) for marker in self.markers):
             return False
         for model in self.models(folder):

@@ -1,6 +1,5 @@
-"""Dividing a checkpoint among a trainer's parts, and planning each through the registry."""
+"""Writing a trainer's step folder, by planning each of its parts through the registry."""
 
-import json
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -9,28 +8,27 @@ from typing import Any, ClassVar
 
 from attrs import evolve, fields_dict, frozen
 
-from ckptreg.checkpoint import Checkpoint, Envelope, trees
-from ckptreg.checkpoint.packing import saved_optimizers
+from ckptreg.checkpoint import Checkpoint
 from ckptreg.checkpoint.progress import SCHEDULER, STEP, find_progress
-from ckptreg.containers.torch_save import plan_torch_save
 from ckptreg.contract import Abilities, Target, Writer
-from ckptreg.errors import CkptregError, OptionError, nearest, some
+from ckptreg.errors import CkptregError, OptionError, nearest
 from ckptreg.layout import Layout
 from ckptreg.notes import Note
 from ckptreg.options import make_options, option
 from ckptreg.pipeline.adam_groups import with_adam_groups
-from ckptreg.pipeline.rank_policy import entry_names
-from ckptreg.plan import CallbackFile, Plan, PlannedFile, Segment
+from ckptreg.plan import CallbackFile, Plan, PlannedFile
 from ckptreg.registry import registry
 from ckptreg.storage.location import stays_inside
-from ckptreg.tensor import Source, Tensor
 from ckptreg.toolkit.families import in_convention
-from ckptreg.toolkit.trainer_table import EMA, LEFTOVERS_VERSION, Part, Trainer, of_kind
+from ckptreg.toolkit.trainer_table import Part, Trainer, of_kind
 from ckptreg.toolkit.trainers import same_run
 from ckptreg.toolkit.trainers.crossing import with_progress_settled, without_foreign_files
-from ckptreg.toolkit.trainers.reader import load_small
-
-File = PlannedFile | CallbackFile
+from ckptreg.toolkit.trainers.dividing import (
+    has_progress,
+    has_state_for,
+    state_of,
+)
+from ckptreg.toolkit.trainers.small_files import File, plan_assets, plan_leftovers, plan_small_part
 
 
 @frozen(kw_only=True)
@@ -136,13 +134,14 @@ class TrainerWriter(Trainer, Writer):
         plans = []
         for part in table:
             if part.is_carried:
-                files += _small_files(part, checkpoint, target.layout)
-            elif part.format and _has_state_for(part, checkpoint):
+                files += plan_small_part(part, checkpoint, target.layout)
+            elif part.format and has_state_for(part, checkpoint):
                 plans.append(self.plan_part(part, table, checkpoint, target))
         spare = self._leftovers_file(self._model(checkpoint, target))
-        leftovers, notes = _leftovers(self, spare, table, checkpoint)
+        counts_differ = any(map(has_progress, table)) and self.counts_differ(checkpoint)
+        leftovers, notes = plan_leftovers(self.name, spare, table, checkpoint, counts_differ)
         files = [*leftovers, *(file for plan in plans for file in plan.files), *files]
-        assets = _assets(table, checkpoint, {file.name for file in files})
+        assets = plan_assets(table, checkpoint, {file.name for file in files})
         files = [*filter(None, assets.values()), *files]
         # A reader takes the step for complete once it has the markers.
         markers = "|".join(Part(marker, "settings").pattern for marker in self.markers)
@@ -224,7 +223,7 @@ class TrainerWriter(Trainer, Writer):
             same_format=is_own,
             keeps_layout=is_own and target.keeps_layout,
         )
-        return writer, _state_of(part, table, checkpoint, is_own), own_target
+        return writer, state_of(part, table, checkpoint, is_own), own_target
 
 
 def _in_run(plan: Plan, step: str, tracker: str | None) -> Plan:
@@ -239,164 +238,6 @@ def _in_run(plan: Plan, step: str, tracker: str | None) -> Plan:
         shares_folder=True,
         placed=(*plan.placed, *(file.name for file in plan.files)),
     )
-
-
-def _has_state_for(part: Part, checkpoint: Checkpoint) -> bool:
-    if part.kind == "ema":
-        return _ema(checkpoint) is not None
-    return part.kind != "scheduler" or find_progress(checkpoint).scheduler is not None
-
-
-def _ema(checkpoint: Checkpoint) -> dict[str, Tensor] | None:
-    saved = checkpoint.extra.get(EMA)
-    is_copy = isinstance(saved, dict) and saved and saved.keys() <= checkpoint.model.keys()
-    return saved if is_copy else None
-
-
-def _state_of(part: Part, table: Sequence[Part], whole: Checkpoint, is_own: bool) -> Checkpoint:
-    """The share of the checkpoint that one part holds."""
-    old = whole.envelope
-    envelope = old if is_own else Envelope(details=old.details, step_in_groups=old.step_in_groups)
-    envelope = evolve(envelope, decoupled_weight_decay=old.decoupled_weight_decay)
-    if part.kind == "optimizer" and part.write_options.get("optimizer_by") == "positions":
-        # torch keeps the groups' `param_names` through a job, so no reader has to prove them again.
-        envelope = evolve(envelope, lists_param_names=True)
-    has_optimizer = part.kind == ("optimizer" if of_kind(table, "optimizer") else "model")
-    optimizer = whole.optimizer if has_optimizer else None
-    if optimizer and len(holders := [each for each in table if each.kind == "optimizer"]) > 1:
-        optimizer = saved_optimizers(optimizer, old)[holders.index(part)][1]
-        envelope = evolve(envelope, optimizers=())
-    state = evolve(
-        whole,
-        model={"model": whole.model, "copy": whole.model, "ema": _ema(whole) or {}}.get(
-            part.kind, {}
-        ),
-        aliases=whole.aliases if part.kind in ("model", "copy") else {},
-        module_state=whole.module_state if _holds_module_state(part) else {},
-        optimizer=optimizer,
-        extra=_unplaced(table, whole) if part.has_extra else {},
-        rank_state=whole.rank_state if part.has_extra else (),
-        envelope=envelope,
-        notes=(),
-        comparisons=(),
-    )
-    return evolve(state, extra=_with_progress(state.extra, part, whole, state.rank_state))
-
-
-def _holds_module_state(part: Part) -> bool:
-    return part.kind == "model" and (part.has_extra or "model_key" in part.write_options)
-
-
-def _with_progress(tree: Any, part: Part, whole: Checkpoint, ranks: Sequence[Any] = ()) -> Any:
-    """Put the step and the scheduler where `part` has them, unless each rank has its own."""
-    progress = find_progress(whole)
-    for path, value in (part.step, progress.step), (part.scheduler_path, progress.scheduler):
-        if path is not None and value is not None and not any(trees.has(r, path) for r in ranks):
-            tree = trees.replaced(tree, path, value)
-    return tree
-
-
-def _unplaced(table: Sequence[Part], checkpoint: Checkpoint) -> dict[Any, Any]:
-    """The extra state, less the entries that the reader restores from a part."""
-    progress, written = find_progress(checkpoint), bool(checkpoint.optimizer)
-    # Without these keys, the reader would restore the values under another that it finds.
-    rest = {key: value for key, value in checkpoint.extra.items() if key not in (STEP, SCHEDULER)}
-    others = find_progress(evolve(checkpoint, extra=rest, optimizer=None))
-    placed = {
-        STEP: others.step_path is None
-        and type(checkpoint.extra.get(STEP)) is int
-        and any(part.step is not None and _is_made(part, checkpoint) for part in table),
-        SCHEDULER: progress.scheduler_path == (SCHEDULER,)
-        and others.scheduler is None
-        and any(p.scheduler_path is not None and (written or p.kind == "model") for p in table),
-        EMA: of_kind(table, "ema") and _ema(checkpoint),
-    }
-    return {key: value for key, value in checkpoint.extra.items() if not placed.get(key)}
-
-
-def _is_made(part: Part, checkpoint: Checkpoint) -> bool:
-    if part.kind in ("optimizer", "scheduler"):
-        return bool(checkpoint.optimizer)
-    return bool(part.format or part.default is not None or _carried(part, checkpoint))
-
-
-def _leftovers(
-    trainer: TrainerWriter, name: str, table: Sequence[Part], checkpoint: Checkpoint
-) -> tuple[list[File], list[Note]]:
-    """The file that keeps the state which no part holds, and the warning about that state."""
-    extra = {} if any(part.has_extra for part in table) else _unplaced(table, checkpoint)
-    module_state = {} if any(map(_holds_module_state, table)) else dict(checkpoint.module_state)
-    is_counted = any(part.step is not None or part.scheduler_path is not None for part in table)
-    counts_differ = is_counted and trainer.counts_differ(checkpoint)
-    if not (extra or module_state or counts_differ):
-        return [], []
-    saved = {"version": LEFTOVERS_VERSION, "extra": extra, "module_state": module_state}
-    saved["check_steps"] = not counts_differ  # or the reader would refuse what the user asked for
-    progress, unread = find_progress(checkpoint), extra
-    has_scheduler = any(part.scheduler_path is not None for part in table)
-    if has_scheduler and (path := progress.scheduler_path) and trees.has(unread, path):
-        unread = trees.without(unread, path)
-    while (own := find_progress(Checkpoint(extra=unread))).step_path and own.step == progress.step:
-        unread = trees.without(unread, own.step_path)
-    names = [*entry_names(unread), *module_state]
-    message = (
-        f"{trainer.name} has no place for {some(names, 10)}, so the next job does "
-        f"not get that state. It is kept in {name}, which only ckptreg reads."
-    )
-    notes = [Note("warning", message)] if names else []
-    return [PlannedFile(name, plan_torch_save(saved))], notes
-
-
-def _carried(part: Part, checkpoint: Checkpoint) -> dict[str, Source]:
-    pattern = re.compile(f"{part.pattern}(/.*)?", re.I | re.S)
-    return {name: file for name, file in checkpoint.side_files.items() if pattern.fullmatch(name)}
-
-
-def _small_files(part: Part, checkpoint: Checkpoint, layout: Layout) -> list[File]:
-    """The source's own files for a small part, with the present step and scheduler in them."""
-    carried = _carried(part, checkpoint)
-    has_progress = part.step is not None or part.scheduler_path is not None
-    files: list[File] = []
-    for name, file in carried.items():
-        saved = load_small(file) if has_progress else None
-        tree = _with_progress(saved, part, checkpoint)
-        files.append(
-            PlannedFile(name, _copy(file) if trees.same(saved, tree) else _dump(name, tree))
-        )
-    is_scheduler = part.kind == "scheduler" and _has_state_for(part, checkpoint)
-    if carried or (part.default is None and not is_scheduler):
-        return files
-    tree = _with_progress(part.default, part, checkpoint)
-    names = {part.path.replace("{rank}", str(rank)): None for rank in range(layout.world_size)}
-    return [PlannedFile(name, _dump(name, tree)) for name in names]
-
-
-def _copy(file: Source) -> list[Segment]:
-    return [Tensor.from_source(file, "uint8", (file.size,))]
-
-
-def _dump(name: str, tree: Any) -> Sequence[Segment]:
-    if name.lower().endswith(".json"):
-        return [json.dumps(tree, indent=2).encode() + b"\n"]
-    return plan_torch_save(tree)
-
-
-def _assets(
-    table: Sequence[Part], checkpoint: Checkpoint, made: set[str]
-) -> dict[str, File | None]:
-    """The model's config and tokenizer, each with its file in the trainer's folder for them."""
-    if not (home := of_kind(table, "assets")):
-        return {}
-    own = {part.path.partition("/")[0] for part in table}
-    places = {
-        name: f"{home.path}/{name}"
-        for name in checkpoint.side_files
-        if name not in made and not ("/" in name and name.partition("/")[0] in own)
-    }
-    return {
-        name: None if place in made else PlannedFile(place, _copy(checkpoint.side_files[name]))
-        for name, place in places.items()
-    }
 
 
 def _renamed(file: File, name: str) -> File:
