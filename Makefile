@@ -19,7 +19,7 @@ quick: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" \
-		$(addprefix --ignore tests/,interop storage testing fuzz)
+		$(addprefix --ignore tests/,interop storage testing fuzz trainers)
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile

@@ -109,6 +109,7 @@ BROKEN = {
 
 
 @pytest.mark.parametrize(("parts", "cause"), BROKEN.values(), ids=BROKEN)
+@pytest.mark.slow
 def test_a_broken_plugin_is_listed_and_breaks_nothing_else(parts, cause, install, cli, tmp_path):
     bundled = set(ckptreg.formats())
     install("acme", **parts)

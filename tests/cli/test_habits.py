@@ -130,6 +130,7 @@ def typed(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("line", WORKING)
+@pytest.mark.slow
 def test_it_works(typed, line):
     result = typed(line)
     assert result.code == 0, result.err

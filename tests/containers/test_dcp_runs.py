@@ -110,6 +110,7 @@ def test_all_but_the_first_records_are_read_in_runs(folder):
     assert ckptreg.read(folder).model["w2"].tobytes() == bytes(range(2, 102))
 
 
+@pytest.mark.slow
 def test_a_changed_byte_in_a_run_is_never_read_otherwise(folder):
     data = (folder / ".metadata").read_bytes()
     for at in range(len(data) // 10, len(data), 101):

@@ -84,6 +84,7 @@ def plans(draw):
 @pytest.mark.parametrize("store", ["disk", "memory"])
 @settings(max_examples=40)
 @given(plans(), st.sampled_from([1, 2000, 1 << 20]))
+@pytest.mark.slow
 def test_any_plan_gives_numpys_bytes(store, planned, batch_bytes):
     plan, expected = planned
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:

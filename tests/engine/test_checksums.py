@@ -43,6 +43,7 @@ VIEWS = {
 
 @pytest.mark.parametrize("budget", [{}, SMALL_BLOCKS], ids=["one read", "many reads"])
 @pytest.mark.parametrize("views", VIEWS)
+@pytest.mark.slow
 def test_a_record_is_checked_however_it_is_read(tmp_path, views, budget):
     source = tmp_path / "in.pt"
     for row in 0, 60, ROWS - 3:

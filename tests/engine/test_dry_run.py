@@ -47,6 +47,7 @@ def test_bytes_files_and_tasks(tmp_path, monkeypatch, options):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.slow
 def test_peak_memory_is_a_close_upper_bound(tmp_path):
     save_source(tmp_path / "in.pt", rows=32 << 10)
     command = [sys.executable, "-c", PEAK, "convert", tmp_path / "in.pt", tmp_path / "out"]

@@ -96,6 +96,7 @@ def test_tied_embeddings_are_compared_and_both_stages_get_the_state(is_equal, tm
 
 @pytest.mark.parametrize("fmt", ["dtensor", "sharded-tensor"])
 @pytest.mark.parametrize("layout", ["pp=2,ep=2,dp=2", "dp=2,pp=2", "ep=2,pp=4"])
+@pytest.mark.slow
 def test_rank_files_read_back_with_their_layout(fmt, layout, tmp_path):
     ckptreg.write(mixture(), tmp_path / "in", fmt, layout=layout, verify=True)
     report = ckptreg.convert(tmp_path / "in", tmp_path / "out", strict=True)

@@ -32,6 +32,7 @@ def save(tmp_path):
     return save
 
 
+@pytest.mark.slow
 def test_importing_the_package_does_not_import_torch():
     code = "import ckptreg, sys; assert 'torch' not in sys.modules; ckptreg.load_into"
     subprocess.run([sys.executable, "-c", code], check=True)

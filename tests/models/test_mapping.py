@@ -210,6 +210,7 @@ def test_split_rules_follow_from_the_tables(tower):
     assert layout.placements("floors.qk.weight", 3) == {"tp": Split(1, heads=2)}
 
 
+@pytest.mark.slow
 def test_a_plugin_with_split_rules_alone_leaves_names_as_they_are(tmp_path):
     class Plain(Tower):
         weights, conventions = (), {}

@@ -47,6 +47,7 @@ def test_reads_bit_for_bit(case):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize("layout", [None, "dp=3", "replicate=2,dp=2"])
+@pytest.mark.slow
 def test_torch_loads_our_dcp(case, layout, tmp_path):
     ckptreg.write(case.read(), tmp_path / "out", "dcp", layout=layout, **PLAIN)
     tree = judges.load_dcp(tmp_path / "out")
@@ -65,6 +66,7 @@ def test_torch_loads_our_full_file(case, tmp_path):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize("max_shard_size", [None, 700])
+@pytest.mark.slow
 def test_safetensors_loads_our_files(case, max_shard_size, tmp_path):
     ckptreg.write(case.read(), tmp_path / "out", "safetensors", max_shard_size=max_shard_size)
     expected = {key.removeprefix("model/"): tensor for key, tensor in case.expected().items()}

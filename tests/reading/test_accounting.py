@@ -112,6 +112,7 @@ def test_a_stray_file_deep_in_a_folder_that_is_read_is_found(tmp_path):
     assert "optimizer_0/second.pt" in said(ckptreg.read(tmp_path / "run"), "dropped")
 
 
+@pytest.mark.slow
 def test_the_subfolders_of_a_model_are_carried_and_its_saves_are_not(tmp_path):
     parts = {
         "additional_chat_templates/tool_use.jinja": "{{ tools }}",

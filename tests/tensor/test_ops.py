@@ -138,6 +138,7 @@ LARGE = {
 
 
 @pytest.mark.parametrize("case", LARGE)
+@pytest.mark.slow
 def test_the_inputs_of_all_ops_together_fit_two_buffers(case):
     tensor, gatherer = LARGE[case], Gatherer(128 << 10)
     out = gatherer.array(tensor)

@@ -109,6 +109,7 @@ def touch(path):
 
 
 @pytest.mark.parametrize("change", [None, "scale", "adapter.pt", "array.npy"])
+@pytest.mark.slow
 def test_a_run_resumes_only_with_the_same_fields_and_inputs(folder, change):
     def write(name, scale=0.5, **options):
         checkpoint = ops.checkpoint_of_ops(folder, scale)

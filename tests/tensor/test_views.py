@@ -78,6 +78,7 @@ class InMemory:
 
 @settings(max_examples=300)
 @given(st.data(), st.sampled_from([16, 48, 4096]))
+@pytest.mark.slow
 def test_outputs_that_share_a_tensor_each_get_their_bytes_and_checksum(data, block_bytes):
     base = data.draw(chains())
     pairs = [data.draw(chains(base)) for _ in range(3)]

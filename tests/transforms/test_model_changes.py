@@ -418,6 +418,7 @@ def test_a_change_commutes_with_a_change_of_format(fmt, run, assets, cli, tmp_pa
     assert_same_tree(*(labelled(ckptreg.read(path)) for path in (first, later)))
 
 
+@pytest.mark.slow
 def test_the_bits_depend_on_neither_budget_nor_threads(tmp_path):
     ckptreg.write(state(vocabulary=3000), tmp_path / "run", "dcp", layout="dp=3")
     changes = [t.vocab_size(6000), t.upcycle(2)]

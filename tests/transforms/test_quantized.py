@@ -66,6 +66,7 @@ def test_a_scale_beside_weights_that_are_not_quantized_is_cast(tmp_path):
 
 @pytest.mark.parametrize("fmt", ["hf", "safetensors"])
 @pytest.mark.parametrize("saved", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_the_config_follows_the_cast(fmt, saved, tmp_path):
     def config(dtype):
         return {"model_type": "novel", "torch_dtype": dtype, "text_config": {"dtype": dtype}}

@@ -44,6 +44,7 @@ def kinds(result):
 
 
 @pytest.mark.parametrize("case", cases(), ids=str)
+@pytest.mark.slow
 def test_a_real_checkpoint_is_sound_and_equals_its_ground_truth(case):
     checkpoint, truth = case.read(), case.expected()
     assert ckptreg.check(checkpoint).faults == ()

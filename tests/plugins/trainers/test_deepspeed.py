@@ -73,6 +73,7 @@ def test_reads_bit_for_bit(case):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize(("fmt", "layout", "options"), TARGETS)
+@pytest.mark.slow
 def test_every_stage_and_world_size_holds_it(case, fmt, layout, options, tmp_path):
     ckptreg.write(case.read(), tmp_path / "out", fmt, layout=layout, **options)
     assert_is_case(ckptreg.read(tmp_path / "out"), case)
@@ -97,6 +98,7 @@ def test_a_full_file_of_it_loads_with_weights_only(case, tmp_path):
     assert_same_tree(tree["model_state_dict"]["pos.weight"], case.expected()["model/pos.weight"])
 
 
+@pytest.mark.slow
 def test_resharding_imports_no_torch(tmp_path):
     code = (
         "import sys, ckptreg; ckptreg.convert(*sys.argv[1:], layout='dp=2');"

@@ -16,6 +16,8 @@ from ckptreg import CkptregError, toolkit as kit
 from tests.plugins.trainers.test_deepspeed import edit, messages
 from tests.support.compare import arange, assert_same_tree, labelled
 
+pytestmark = pytest.mark.slow
+
 SAVES = Path(__file__).parent / "deepspeed_saves"
 EXPERT = "layer_0_expert_3_mp_rank_00_model_states.pt"
 LAST_STAGE = "bf16_zero_pp_rank_1_mp_rank_01_optim_states.pt"

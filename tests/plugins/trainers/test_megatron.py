@@ -64,6 +64,7 @@ def test_reads_bit_for_bit(case):
     "options",
     [{}, {"distributed_optimizer": False, "layout": "tp=4,pp=2"}, {"stack_layers": False}],
 )
+@pytest.mark.slow
 def test_every_form_holds_it(case, options, tmp_path):
     ckptreg.write(case.read(), tmp_path / "out", "megatron", verify=True, strict=True, **options)
     back = ckptreg.read(tmp_path / "out")
@@ -424,6 +425,7 @@ def precision_aware(tmp_path, stored, args, case=NAMED):
         (torch.int16, {"use_precision_aware_optimizer": True}),
     ],
 )
+@pytest.mark.slow
 def test_masters_are_rebuilt_from_remainders(stored, args, tmp_path):
     save, expected = precision_aware(tmp_path, stored, args), NAMED.expected()
     assert_is_case(ckptreg.read(save), NAMED)

@@ -32,6 +32,8 @@ from tests.support.compare import assert_same_tree, labelled
 from tests.support.fused_adam import join, split
 from tests.support.llama import said
 
+pytestmark = pytest.mark.slow
+
 ITERATION, RANK_FILE, BUCKETS_FILE = "iter_0000003", "model_optim_rng.pt", "distrib_optim.pt"
 EMBEDDING = "embedding.word_embeddings.weight"
 

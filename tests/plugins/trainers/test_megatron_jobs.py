@@ -23,6 +23,8 @@ from ckptreg_plugins.trainers.megatron.names import EMBEDDING, HEAD
 from tests.support.compare import assert_same_tree, labelled
 from tests.support.llama import said
 
+pytestmark = pytest.mark.slow
+
 SAVES = ["0.14-model-space", "0.14-bucket-space", "0.21-muon", "0.21-layer-wise-muon"]
 
 
