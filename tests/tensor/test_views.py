@@ -4,6 +4,7 @@ import math
 import zlib
 
 import numpy as np
+import pytest
 from hypothesis import given, settings, strategies as st
 from hypothesis.extra import numpy as npst
 
