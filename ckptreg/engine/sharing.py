@@ -30,6 +30,10 @@ class Shared(NamedTuple):
     saved: int
     """The bytes that sharing saves."""
 
+    def holds(self, box: Box) -> bool:
+        """Part of a segment can want rows outside the hull: `runs` sees further into a part."""
+        return self.hull.intersect(box) == box
+
     def bands(self, box: Box, block_bytes: int) -> Iterator[tuple[Box, Box]]:
         """Yield each band of the hull that `box` touches, and the part of `box` in it."""
         height, top, bottom = (

@@ -137,7 +137,7 @@ class Span:
         by_id = {id(each.tensor): each for each in self.shared}
         for box in self._boxes() if by_id else ():
             for base, run in runs(self.tensor, box):
-                if id(base) in by_id:
+                if id(base) in by_id and by_id[id(base)].holds(run):
                     yield by_id[id(base)], run
 
     def blocks(self, worker: Worker, crcs: Crcs) -> Iterator[memoryview]:

@@ -70,7 +70,7 @@ class Worker(CheckingGatherer):
             at, by_id = 0, {id(each.tensor): each for each in shared}
             for base, run in runs(tensor, box) if shared and self._bands else [(tensor, box)]:
                 out, at = flat[at : at + run.numel].reshape(run.sizes), at + run.numel
-                if self._bands and id(base) in by_id:
+                if self._bands and id(base) in by_id and by_id[id(base)].holds(run):
                     self._bands.fill(self, by_id[id(base)], run, out)
                 else:
                     self.fill(base, run, out)

@@ -52,9 +52,9 @@ def archive(name, records):
     return PlannedFile(name, list(segments)), b"".join(data)
 
 
-def send(files, settings=SETTINGS):
+def send(files, settings=SETTINGS, sizes=SIZES):
     targets, rounds = defaultdict(Collector), Rounds(settings)
-    Schedule(list(files), RemoteOutput(targets, SIZES), settings.block_bytes).execute(rounds.run)
+    Schedule(list(files), RemoteOutput(targets, sizes), settings.block_bytes).execute(rounds.run)
     rounds.finish()
     for file, data in files.items():
         assert b"".join(part for _, part in sorted(targets[file.name].parts.items())) == data
@@ -110,3 +110,15 @@ def test_large_records_of_one_archive_are_read_once():
     )
     send(dict([archive("all", list(zip(tensors, values, strict=True)))]))
     assert share_read(sources) < 1.05
+
+
+@pytest.mark.parametrize("first", [0, 800])
+def test_rows_that_a_part_reaches_through_a_reshape_may_lie_outside_the_shared_ones(first):
+    """`runs` stops at the reshape for all the columns, but sees through it for part of one row."""
+    tensor, values, _ = stored(1200, 60)
+    shared, columns = np.s_[first : first + 400], np.s_[200:400, :60]
+    joined = Tensor.concat([tensor[shared], tensor.reshape([600, 120])[columns]])
+    expected = np.concatenate([values[shared], values.reshape(600, 120)[columns]])
+    replica = tensor[shared], values[shared]
+    files = dict([archive("a", [(joined, expected)]), archive("b", [replica])])
+    send(files, sizes=evolve(SIZES, equal=True))
