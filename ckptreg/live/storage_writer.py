@@ -33,6 +33,11 @@ from ckptreg.storage.location import PathLike
 from ckptreg.tensor import Box, Memory
 from ckptreg.tensor.local_shards import LocalShards, from_local_shards
 
+_OTHER_WRITERS_PLAN = (
+    "The planner has cached another storage writer's plan. "
+    "Use a planner without enable_plan_caching."
+)
+
 
 class _Member(NamedTuple):
     """A rank's place in the private group of a save."""
@@ -79,6 +84,8 @@ class StorageWriter(storage.StorageWriter):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         are_new = all(getattr(plan, "usable", True) for plan in plans)
         name = uuid4().hex if are_new else self._cached_name
+        if not name:  # DCP tells all ranks now. Later, those with new plans would wait for the rest
+            raise OptionError(_OTHER_WRITERS_PLAN)
         return [
             dataclasses.replace(plan, storage_data=_Member(name, rank, len(plans)))
             for rank, plan in enumerate(plans)
@@ -103,10 +110,7 @@ class StorageWriter(storage.StorageWriter):
     def _connect(self, member: Any, planner: Any) -> Any:
         """Return the private group of this save, or None if it has one rank."""
         if not isinstance(member, _Member):
-            raise OptionError(
-                "The planner has cached another storage writer's plan. "
-                "Use a planner without enable_plan_caching."
-            )
+            raise OptionError(_OTHER_WRITERS_PLAN)
         name, rank, size = member
         if getattr(planner, "_enable_plan_caching", False):
             StorageWriter._cached_name = name

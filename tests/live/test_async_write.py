@@ -132,3 +132,11 @@ def test_a_writer_needs_a_destination_and_takes_no_group():
         dcp.save({"w": arange(3)}, storage_writer=ckptreg.StorageWriter())
     with pytest.raises(OptionError, match="process_group"):
         ckptreg.StorageWriter("out", group=object())
+
+
+def test_another_writers_cached_plan_is_refused_where_all_ranks_hear_of_it(monkeypatch):
+    """In `write_data` only the rank with that plan would fail, and the other would wait for it."""
+    monkeypatch.setattr(ckptreg.StorageWriter, "_cached_name", "")
+    cached, changed = dcp.SavePlan([], usable=False), dcp.SavePlan([])
+    with pytest.raises(OptionError, match="another storage writer's plan"):
+        ckptreg.StorageWriter("out").prepare_global_plan([cached, changed])
