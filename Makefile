@@ -33,11 +33,13 @@ bench-short:
 	$(MAKE) bench BENCH="--short $(BENCH)"
 
 # Writes the trainers' stored folders afresh, and has each real trainer resume our output.
+# verl installs a package called `tests`, which would hide ours.
 # slime is not on PyPI, so it runs only if SLIME is the path of a checkout.
 trainers: $(READY)
 	set -e; for name in $(TRAINERS); do \
 		$(BIN)/pip install --quiet --no-deps --upgrade --target build/trainers/$$name \
 			--requirement tests/trainers/requirements/$$name.txt; \
+		rm -rf build/trainers/$$name/tests; \
 		PYTHONPATH=build/trainers/$$name $(BIN)/python -m tests.trainers.make_$$name; \
 	done
 	$(if $(SLIME),PYTHONPATH=$(SLIME) $(BIN)/python -m tests.trainers.make_slime)
