@@ -51,7 +51,7 @@ def run_on_cpu():
             groups[key] = new_group(ranks, **options)
         return groups[key]
 
-    dist.new_group, dist.destroy_process_group = shared_group, lambda _: None
+    dist.new_group, dist.destroy_process_group = shared_group, lambda *_: None
 
     from megatron.core.dist_checkpointing.strategies import filesystem_async, torch as strategy
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
