@@ -17,12 +17,12 @@ def mended(checkpoint: Checkpoint) -> Checkpoint:
     if optimizer is None or optimizer.is_positional:
         return checkpoint
     completed = _with_groups_completed(checkpoint, optimizer)
-    is_reversed = any(_begins_late(checkpoint, axis) for axis in ("pp", "ep"))
     if completed is not checkpoint:
         return _in_model_order(completed, sorts_groups=True)
+    if not any(_begins_late(checkpoint, axis) for axis in ("pp", "ep")):
+        return checkpoint
     # Whole `params` lists are the job's own. Flattened groups follow the order of the keys.
-    is_flat = checkpoint.envelope.flat_optimizer
-    return _in_model_order(checkpoint, sorts_groups=is_flat) if is_reversed else checkpoint
+    return _in_model_order(checkpoint, sorts_groups=checkpoint.envelope.flat_optimizer)
 
 
 def _numbers(checkpoint: Checkpoint, axis: str) -> dict[str, int]:

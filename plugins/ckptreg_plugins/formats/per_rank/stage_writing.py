@@ -14,11 +14,12 @@ def require_readable_stages(
 ) -> None:
     """Refuse stages that a reader would take for no stage, or for those of several saves."""
     optimizer, steps = checkpoint.optimizer or kit.Optimizer(), {}
-    for at, own in held.items():
+    for at, names in held.items():
+        own = set(names)
         place = ", ".join(f"{axis}={index}" for axis, index in zip(axes, at, strict=True))
         if checkpoint.model.keys().isdisjoint(own):
             raise kit.OptionError(f"The rules leave the ranks at {place} without any weight.")
-        groups = ({**g, "params": {*g["params"]} & {*own}} for g in optimizer.param_groups)
+        groups = ({**g, "params": own.intersection(g["params"])} for g in optimizer.param_groups)
         if step := max((optimizer.greatest_step(g) or 0 for g in groups), default=0):
             steps[step] = f"{place} is at step {step}"
     if len(steps) > 1:
