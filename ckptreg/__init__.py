@@ -1,9 +1,9 @@
 """Convert training checkpoints between formats and parallel layouts, bit for bit."""
 
 import sys
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ckptreg.exports import lazy_exports
 from ckptreg.moved import MovedModules
 
 if TYPE_CHECKING:
@@ -41,51 +41,42 @@ if TYPE_CHECKING:
 
 sys.meta_path.append(MovedModules())
 
-# Each name is imported on first use: some need torch, and no command needs them all.
 _HOMES = {
-    "Checkpoint": "checkpoint.checkpoint",
-    "CkptregError": "errors",
-    "DamagedError": "errors",
-    "DestinationError": "errors",
-    "NotFoundError": "errors",
-    "OptionError": "errors",
-    "PluginError": "errors",
-    "StorageError": "errors",
-    "UnsupportedError": "errors",
-    "Layout": "layout.layout",
-    "Optimizer": "checkpoint.optimizer",
-    "Report": "pipeline.report",
-    "StorageReader": "live.storage_reader",
-    "StorageWriter": "live.storage_writer",
-    "Tensor": "tensor.lazy",
-    "async_write": "live.async_writing",
-    "average": "pipeline.average",
-    "check": "verify.check",
-    "convert": "pipeline.convert",
-    "diff": "verify.diff",
-    "digest": "verify.digest",
-    "distributed_state_dict": "live.distributing",
-    "formats": "catalog",
-    "hookimpl": "hookspecs",
-    "load_into": "live.loading",
-    "read": "reading.rules",
-    "register": "catalog",
-    "transforms": "transforms",
-    "write": "live.writing",
+    "catalog": "formats register",
+    "checkpoint.checkpoint": "Checkpoint",
+    "checkpoint.optimizer": "Optimizer",
+    "errors": (
+        "CkptregError DamagedError DestinationError NotFoundError OptionError PluginError "
+        "StorageError UnsupportedError"
+    ),
+    "hookspecs": "hookimpl",
+    "layout.layout": "Layout",
+    "live.async_writing": "async_write",
+    "live.distributing": "distributed_state_dict",
+    "live.loading": "load_into",
+    "live.storage_reader": "StorageReader",
+    "live.storage_writer": "StorageWriter",
+    "live.writing": "write",
+    "pipeline.average": "average",
+    "pipeline.convert": "convert",
+    "pipeline.report": "Report",
+    "reading.rules": "read",
+    "tensor.lazy": "Tensor",
+    "transforms": "",
+    "verify.check": "check",
+    "verify.diff": "diff",
+    "verify.digest": "digest",
 }
 
 if not TYPE_CHECKING:  # a type checker would take these to mean that any name exists
-    __all__ = list(_HOMES)
+    __all__, _load, _ = lazy_exports(__name__, _HOMES)
 
     def __getattr__(name: str) -> Any:
         if name == "__version__":
             from importlib.metadata import version  # slow to import
 
             return version(__name__)
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = import_module(f"{__name__}.{_HOMES[name]}")
-        return home if name == _HOMES[name] else getattr(home, name)
+        return _load(name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

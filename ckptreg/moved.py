@@ -47,5 +47,5 @@ class MovedModules:
 
     def exec_module(self, module: ModuleType) -> None:
         for home in "toolkit", _MOVED[module.__name__.partition(".")[2]]:
-            names = vars(import_module(f"ckptreg.{home}"))
-            vars(module).update({name: names[name] for name in names if name[0] != "_"})
+            found = import_module(f"ckptreg.{home}")
+            vars(module).update({k: getattr(found, k) for k in dir(found) if k[0] != "_"})

@@ -9,7 +9,6 @@ from ckptreg.checkpoint import Checkpoint
 from ckptreg.errors import CkptregError, OptionError
 from ckptreg.models.architecture import HF, Architecture
 from ckptreg.models.config import hf_config
-from ckptreg.models.family import Family
 from ckptreg.models.model import UNKNOWN, Identity, Model, stated_or
 from ckptreg.plugin_errors import plugin_errors
 from ckptreg.quantization.dequantizing import joined
@@ -35,6 +34,8 @@ def other_type(model: Model) -> str | None:
 
 def _recognise(checkpoint: Checkpoint) -> Identity:
     """Find the family that knows most of the model's names. A config's `model_type` comes first."""
+    from ckptreg.models.family import Family  # slow to import
+
     checkpoint = joined(checkpoint)
     offers, kind = unshadowed(registry().architectures), _model_type(checkpoint)
     families = [offer for offer in offers if isinstance(offer.item, Family)]
@@ -63,6 +64,8 @@ def _fits_another(
 
     Meta's Llama has the names of torchtitan's Qwen3, less the norms of the queries and keys.
     """
+
+    from ckptreg.models.family import Family
 
     def lacking(offer: Offer[Architecture], convention: str) -> int:
         return cast(Family, offer.item).misfit(checkpoint, convention)[0]

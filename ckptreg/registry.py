@@ -1,11 +1,13 @@
 """The installed plugins, and the formats and architectures that they offer."""
 
 import functools
+import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from bisect import insort
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from operator import attrgetter
-from typing import Any, Generic, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_type_hints
 
 import attrs
 import pluggy
@@ -14,10 +16,13 @@ from ckptreg import hookspecs
 from ckptreg.contract import API_VERSION, Abilities, Reader, Writer
 from ckptreg.errors import OptionError, PluginError, close_matches, folded, nearest, some
 from ckptreg.format_names import OTHER_NAMES, advice_on, format_called
-from ckptreg.models.architecture import Architecture
-from ckptreg.models.family import Convention, Family
+from ckptreg.plugin_index import Listing
 
-T = TypeVar("T", Reader, Writer, Architecture, Convention)
+if TYPE_CHECKING:
+    from ckptreg.models.architecture import Architecture
+    from ckptreg.models.family import Convention
+
+T = TypeVar("T", Reader, Writer, "Architecture", "Convention")
 Claim = TypeVar("Claim")
 
 _BUNDLED = "ckptreg"
@@ -61,53 +66,101 @@ class BrokenPlugin:
 
 
 class Registry:
+    """A bundled plugin that the index lists is imported once a question may concern it."""
+
     def __init__(self) -> None:
         self._manager = pluggy.PluginManager("ckptreg")
         self._manager.add_hookspecs(hookspecs)
-        self.readers: list[Offer[Reader]] = []
-        self.writers: list[Offer[Writer]] = []
+        self._readers: list[Offer[Reader]] = []
+        self._writers: list[Offer[Writer]] = []
         self._architectures: list[Offer[Architecture]] = []
         self._conventions: list[Offer[Convention]] = []
-        self._unloaded: list[metadata.EntryPoint] = []
+        self._index: dict[str, Listing] = {}
+        self._listed: dict[str, metadata.EntryPoint] = {}
+        """The plugins of the index that are not imported yet."""
+        self._models: list[metadata.EntryPoint] = []
+        self._places: dict[tuple[str, str], int] = {}
+        """Each plugin's place among the offers, which must not depend on when it is imported."""
+        self._distribution = functools.cache(attrgetter("name"))  # each call parses metadata
         self._loading = threading.RLock()
         self.broken: list[BrokenPlugin] = []
         self._known_trainers: tuple[list[Offer[Convention]], list[Convention]] = [], []
 
     @property
-    def architectures(self) -> list[Offer[Architecture]]:
+    def readers(self) -> list[Offer[Reader]]:
+        self._load_listed(lambda listing: listing.formats)
+        return self._readers
+
+    @property
+    def writers(self) -> list[Offer[Writer]]:
+        self._load_listed(lambda listing: listing.formats)
+        return self._writers
+
+    @property
+    def architectures(self) -> "list[Offer[Architecture]]":
         self.load_models()
         return self._architectures
 
     @property
-    def conventions(self) -> list[Offer[Convention]]:
+    def conventions(self) -> "list[Offer[Convention]]":
         self.load_models()
         return self._conventions
 
     @property
-    def general_conventions(self) -> list[Offer[Convention]]:
-        """Those that rename any model. Every conversion asks them, so they are not put off."""
+    def general_conventions(self) -> "list[Offer[Convention]]":
+        """Those that rename any model. They are known without loading the group for models."""
+        self._load_listed(lambda listing: listing.is_general)
         return [offer for offer in unshadowed(self._conventions) if offer.item.is_general]
 
+    def likely_readers(self, paths: Sequence[str]) -> list[Offer[Reader]]:
+        """The readers, less the bundled ones whose signs are in none of these paths."""
+        unlikely = {name for name, listing in self._index.items() if not listing.may_claim(paths)}
+        self._load_listed(lambda listing: listing.may_claim(paths))
+        return [o for o in self._readers if not (o.is_bundled and o.plugin in unlikely)]
+
     def load_installed(self) -> None:
-        """Load the plugins, except those of the group for models, which most jobs never need."""
+        """Load the plugins, except the listed ones and those of the group for models."""
         points = metadata.entry_points()
-        self._unloaded = list(points.select(group="ckptreg.models"))
-        self._load(points.select(group="ckptreg"))
+        self._models = list(points.select(group="ckptreg.models"))
+        for point in points.select(group="ckptreg.index"):
+            if self._key(point)[0] == _BUNDLED:
+                self._index = {name: Listing(**row) for name, row in point.load().items()}
+        for point in sorted(points.select(group="ckptreg"), key=attrgetter("value")):
+            self._places[key := self._key(point)] = len(self._places)
+            if key[0] == _BUNDLED and point.name in self._index:
+                self._listed[point.name] = point
+            else:
+                self._load(point)
 
     def load_models(self) -> None:
         with self._loading:
-            points, self._unloaded = self._unloaded, []
-            self._load(points)
+            if points := sorted(self._models, key=attrgetter("value")):
+                self._models = []
+                self._load_listed(lambda listing: listing.conventions)
+                for point in points:
+                    self._load(point)
 
-    def _load(self, points: Iterable[metadata.EntryPoint]) -> None:
-        named = functools.cache(attrgetter("name"))  # each call parses the package's metadata
+    def _load_listed(self, is_needed: Callable[[Listing], object]) -> None:
+        with self._loading:
+            for name in [name for name in self._listed if is_needed(self._index[name])]:
+                self._load(self._listed.pop(name))
+
+    def _load_format(self, name: str) -> None:
+        self._load_listed(lambda listing: name.rpartition(":")[2] in listing.formats)
+
+    def _load(self, point: metadata.EntryPoint) -> None:
         # pluggy's own loader stops at a plugin that fails, and skips a repeated name in silence.
-        for point in sorted(points, key=lambda point: point.value):
-            distribution = named(point.dist) if point.dist else point.module
-            try:
-                self.add(point.load(), point.name, distribution)
-            except (Exception, SystemExit) as error:
-                self.broken.append(BrokenPlugin(point.name, distribution, _describe(error)))
+        distribution, name = self._key(point)
+        try:
+            self.add(point.load(), name, distribution)
+        except (Exception, SystemExit) as error:
+            self.broken.append(BrokenPlugin(name, distribution, _describe(error)))
+
+    def _key(self, point: metadata.EntryPoint) -> tuple[str, str]:
+        return self._distribution(point.dist) if point.dist else point.module, point.name
+
+    def _place(self, offer: Offer[Any]) -> float:
+        return self._places.get((offer.distribution, offer.plugin), math.inf)
 
     def add(self, plugin: object, name: str, distribution: str) -> Callable[[], None]:
         """Register all of a plugin or, if any part is faulty, none. Returns the undo."""
@@ -120,11 +173,11 @@ class Registry:
             )
         if self._manager.is_registered(plugin):
             raise PluginError(f"Plugin {name} is registered already.")
-        tables: dict[str, tuple[type, list[Any]]] = {
-            "ckptreg_readers": (Reader, self.readers),
-            "ckptreg_writers": (Writer, self.writers),
-            "ckptreg_architectures": (Architecture, self._architectures),
-            "ckptreg_conventions": (Convention, self._conventions),
+        tables: dict[str, list[Any]] = {
+            "ckptreg_readers": self._readers,
+            "ckptreg_writers": self._writers,
+            "ckptreg_architectures": self._architectures,
+            "ckptreg_conventions": self._conventions,
         }
         added: list[tuple[list[Any], Any]] = []
 
@@ -139,15 +192,15 @@ class Registry:
             others = self._manager.get_plugins()
             self._manager.register(plugin, f"{distribution}:{name}:{id(plugin)}")
             self._manager.check_pending()
-            for hook, (kind, table) in tables.items():
+            for hook, table in tables.items():
                 for items in self._manager.subset_hook_caller(hook, others)():
                     for item in items:
-                        offer = Offer(_checked(item, kind), name, distribution)
+                        offer = Offer(_checked(item, _kind_of(hook)), name, distribution)
                         if any(offer.full_name == other.full_name for other in table):
                             raise ValueError(f"{distribution} offers {item.name!r} twice")
-                        if isinstance(item, Family):
+                        if table is self._architectures and _is_family(item):
                             item.trainers = self._trainers
-                        table.append(offer)
+                        insort(table, offer, key=self._place)
                         added.append((table, offer))
             if not self._manager.get_hookcallers(plugin):
                 raise TypeError("it has no hook marked with @hookimpl")
@@ -156,7 +209,7 @@ class Registry:
             raise PluginError(f"Plugin {name} is faulty: {_describe(error)}") from error
         return remove
 
-    def _trainers(self) -> list[Convention]:
+    def _trainers(self) -> "list[Convention]":
         """The conventions in force. Families ask once for each tensor, so the answer is kept."""
         if self._known_trainers[0] != self.conventions:
             items = [offer.item for offer in unshadowed(self.conventions)]
@@ -164,21 +217,26 @@ class Registry:
         return self._known_trainers[1]
 
     def reader(self, name: str) -> Offer[Reader]:
-        return self._find(self.readers, name, "read")
+        return self._find(self._readers, name, "read")
 
     def writer(self, name: str) -> Offer[Writer]:
-        return self._find(self.writers, name, "write")
+        return self._find(self._writers, name, "write")
 
     def reader_for(self, writer: Writer) -> Offer[Reader]:
         """The reader of what `writer` writes: its own distribution's, if that has one."""
-        own = {offer.full_name for offer in self.writers if offer.item is writer}
-        return next((o for o in self.readers if o.full_name in own), None) or self.reader(
+        own = {offer.full_name for offer in self._writers if offer.item is writer}
+        return next((o for o in self._readers if o.full_name in own), None) or self.reader(
             writer.name
         )
 
     def writers_of(self, path: str) -> list[Offer[Writer]]:
         """The writers that have a suffix of `path`."""
-        return [offer for offer in self.writers if path.lower().endswith(offer.item.suffixes)]
+        self._load_listed(lambda listing: path.lower().endswith(listing.suffixes))
+        return [offer for offer in self._writers if path.lower().endswith(offer.item.suffixes)]
+
+    def writers_called(self, name: str) -> list[Offer[Writer]]:
+        self._load_format(name)
+        return [offer for offer in self._writers if offer.item.name == name]
 
     def own_name(self, name: str) -> str:
         """The format that `name` means, in any letter case. A name that means none is returned."""
@@ -203,11 +261,13 @@ class Registry:
 
     @property
     def _names(self) -> set[str]:
-        offers: list[Offer[Any]] = [*self.readers, *self.writers]
-        return {name for offer in offers for name in (offer.item.name, offer.full_name)}
+        listed = [name for plugin in [*self._listed] for name in self._index[plugin].formats]
+        offers: list[Offer[Any]] = [*self._readers, *self._writers]
+        names = {name for offer in offers for name in (offer.item.name, offer.full_name)}
+        return names | {*listed, *(f"{_BUNDLED}:{name}" for name in listed)}
 
     def _find(self, offers: list[Offer[T]], name: str, verb: str) -> Offer[T]:
-        name = self.own_name(name)
+        self._load_format(name := self.own_name(name))
         found = [offer for offer in offers if name in (offer.item.name, offer.full_name)]
         found = [offer for offer in found if not offer.gives_way] or found
         # A broken plugin of this name may be the one that is meant.
@@ -232,7 +292,8 @@ class Registry:
 
     def name_of(self, name: str, distribution: str) -> str:
         """The shortest name that selects a distribution's format."""
-        offers: list[Offer[Any]] = [*self.readers, *self.writers]
+        self._load_format(name)
+        offers: list[Offer[Any]] = [*self._readers, *self._writers]
         owners = {o.distribution for o in offers if o.item.name == name and not o.gives_way}
         return name if owners <= {distribution} else f"{distribution}:{name}"
 
@@ -255,6 +316,22 @@ def best_claims(claims: Sequence[tuple[Offer[T], int, Claim]]) -> list[tuple[Off
 
     established = best([claim for claim in claims if not claim[0].gives_way])
     return best(claims) if all(offer.is_bundled for offer, _ in established) else established
+
+
+def _kind_of(hook: str) -> type:
+    """The class of a hook's items. Most jobs never ask for a model's, so those are put off."""
+    if hook in ("ckptreg_readers", "ckptreg_writers"):
+        return Reader if hook == "ckptreg_readers" else Writer
+    from ckptreg.models.architecture import Architecture
+    from ckptreg.models.family import Convention
+
+    return Architecture if hook == "ckptreg_architectures" else Convention
+
+
+def _is_family(item: object) -> bool:
+    from ckptreg.models.family import Family
+
+    return isinstance(item, Family)
 
 
 def _checked(item: Any, kind: type) -> Any:

@@ -9,7 +9,6 @@ from ckptreg.errors import OptionError
 from ckptreg.layout import Layout
 from ckptreg.layout.fsdp_config import FsdpConfig
 from ckptreg.tensor import as_dtype
-from ckptreg.transforms.casting import with_dtypes
 
 
 def add_arguments(parser: Parser) -> None:
@@ -33,6 +32,8 @@ def casts(args: Namespace) -> Iterator[Transform]:
     """Yield the cast that `--fsdp-dtypes` asks for."""
     if not (args.fsdp_dtypes and args.fsdp_config):
         return
+    from ckptreg.transforms.casting import with_dtypes  # slow to import
+
     config = FsdpConfig.load(args.fsdp_config)
     if (dtype := as_dtype(config.param_dtype)).kind != "float":
         raise OptionError(f"In {args.fsdp_config}, param_dtype {dtype} is not floating point.")

@@ -46,7 +46,7 @@ _LOADERS_BY_NAME = {
 
 def load_hint(report: Report, options: Iterable[str]) -> str:
     """Name the call that loads the output. `options` are the names of the given write options."""
-    offer, *rivals = (each for each in registry().writers if each.item.name == report.dst_fmt)
+    offer, *rivals = registry().writers_called(report.dst_fmt)
     # Such options make a bare container, which the format's own loader does not take.
     is_bare = offer.item.abilities.options.keys() & {key.replace("-", "_") for key in options}
     loader = _LOADERS.get(report.dst_fmt)

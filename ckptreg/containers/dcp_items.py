@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from attrs import frozen
 
@@ -18,10 +18,7 @@ from ckptreg.containers.torch_save import load_torch_save
 from ckptreg.containers.zip import MAGIC
 from ckptreg.errors import DamagedError, UnsupportedError
 from ckptreg.storage.placeholders import first_bytes, refuse_placeholder
-from ckptreg.tensor import Box, Deferred, Memory, Source, Tensor
-
-if TYPE_CHECKING:
-    from ckptreg.tensor.gather import Array, Gatherer
+from ckptreg.tensor import Deferred, Memory, Source, Tensor
 
 _SMALL_ITEM = 32 << 10  # fetched with one read, header and all
 _CACHED_HEADERS = 1024
@@ -48,15 +45,12 @@ class TensorItem(Deferred):
         except DamagedError as error:
             _explain(error, self.file)
 
-    def gather(self, gatherer: Gatherer, box: Box, out: Array) -> None:
+    def small_bytes(self) -> bytes | None:
         # A small chunk costs far more to describe than to copy, so a sound one is only copied.
-        small = self.length <= _SMALL_ITEM and not self.zstd and box.sizes == self.shape
-        if small and (known := _headers.get((self.dtype, self.shape, self.length))):
-            self.file.read_into(self.offset, memoryview(archive := bytearray(self.length)))
-            if known.is_sound(archive):
-                gatherer.fill_from(archive, len(known.head), known.strides, out)
-                return
-        self.resolve().gather(gatherer, box, out)
+        if self.length > _SMALL_ITEM or self.zstd:
+            return None
+        known = _headers.get((self.dtype, self.shape, self.length))
+        return known.checked_data(self.file.read(self.offset, self.length)) if known else None
 
 
 def load_item(key: str, file: Source, offset: int, length: int, zstd: bool) -> Any:

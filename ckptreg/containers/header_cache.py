@@ -10,7 +10,7 @@ from attrs import frozen
 from zlib_ng.zlib_ng import crc32
 
 from ckptreg.containers.compressed import Decompressed
-from ckptreg.tensor import DType, Extent, Shape, Source, Tensor, Window
+from ckptreg.tensor import DType, Extent, Shape, Source, Tensor, Window, row_major_strides
 
 _LONGEST_OVERHEAD = 4096  # around the data; torch's is under 1,700 bytes
 # A directory entry: its CRC32 is at 16, and its name, at 46, ends in that of the data's record.
@@ -24,6 +24,7 @@ class CachedHeader:
     dtype: DType
     shape: Shape
     strides: Shape
+    is_row_major: bool
     size: int
     head: bytes
     directory_offset: int
@@ -59,6 +60,7 @@ class CachedHeader:
             tensor.dtype,
             tensor.shape,
             tensor.strides,
+            tensor.strides == row_major_strides(tensor.shape),
             record.size,
             archive.read(0, record.offset),
             record.offset + record.size + start,
@@ -76,14 +78,14 @@ class CachedHeader:
         record = Extent(archive, len(self.head), self.size, f"{archive.name} (record data/0)", crc)
         return Window(self.dtype, self.shape, record, 0, self.strides)
 
-    def is_sound(self, archive: bytearray) -> bool:
-        """Whether an archive of the same length has this header, and its data passes its CRC32."""
-        if not archive.startswith(self.head):
-            return False
+    def checked_data(self, archive: bytes) -> bytes | None:
+        """The row-major data of an archive of the same length, if it is like this one and sound."""
+        if not (self.is_row_major and archive.startswith(self.head)):
+            return None
         data = archive[len(self.head) : len(self.head) + self.size]
-        return self._crc32(archive[self.directory_offset :]) in (0, crc32(data))
+        return data if self._crc32(archive[self.directory_offset :]) in (0, crc32(data)) else None
 
-    def _crc32(self, directory: bytes | bytearray) -> int | None:
+    def _crc32(self, directory: bytes) -> int | None:
         """Return the checksum that a directory gives for the data, or None if it differs."""
         if int.from_bytes(directory) & self.mask != self.directory:
             return None

@@ -20,6 +20,7 @@ from ckptreg.storage.client import Blocks
 from ckptreg.storage.staging.output import LocalOutput, Upload
 from ckptreg.tensor import Box, Tensor, boxes_of_range, runs
 from ckptreg.tensor.gather import bytes_of, part_of
+from ckptreg.tensor.stored_runs import Run, stored_runs
 
 Place = tuple[str, int]
 """An output file's name, and an offset in it."""
@@ -73,13 +74,44 @@ class Copy:
         return sum(write.box.numel for write in self.writes) * self.tensor.dtype.itemsize
 
     def run(self, worker: Worker) -> list[int]:
+        ranges = self._byte_ranges()
+        stored = ranges and stored_runs(self.tensor, self.box)
+        return self._stream(worker, stored, ranges) if stored else self._scatter(worker)
+
+    def _byte_ranges(self) -> list[tuple[int, int]]:
+        """Where each part lies in the block. Empty unless each is one run of its bytes."""
+        ranges, width = [], self.tensor.dtype.itemsize
+        for box, *_ in self.writes:
+            numel, is_all = box.numel, box == self.box
+            start, stop = (0, numel) if is_all else box.relative_to(self.box).span(self.box.sizes)
+            if stop - start != numel:
+                return []
+            ranges.append((start * width, stop * width))
+        return ranges
+
+    def _stream(
+        self, worker: Worker, stored: Sequence[Run], ranges: Sequence[tuple[int, int]]
+    ) -> list[int]:
+        crcs, at = [0] * len(ranges), 0
+        for piece in worker.stream(stored):
+            for index, (start, stop) in enumerate(ranges):
+                if start < at + len(piece) and stop > at:
+                    _, name, offset, summed = self.writes[index]
+                    data = piece[max(0, start - at) : stop - at]
+                    self.output.write(name, offset + max(0, at - start), data)
+                    if summed:
+                        crcs[index] = worker.crc32_of_loaded(data, crcs[index])
+            at += len(piece)
+        return crcs
+
+    def _scatter(self, worker: Worker) -> list[int]:
         crcs = []
         with worker.load(self.tensor, self.box) as block:
             for box, name, offset, summed in self.writes:
                 part = block if box == self.box else part_of(block, box.relative_to(self.box))
                 if part.flags.c_contiguous:
-                    self.output.write(name, offset, bytes_of(part))
-                    crcs.append(worker.crc32_of_loaded(part) if summed else 0)
+                    self.output.write(name, offset, data := bytes_of(part))
+                    crcs.append(worker.crc32_of_loaded(data) if summed else 0)
                 else:
                     with worker.scratch(part.shape, self.tensor.dtype) as packed:
                         packed[...] = part

@@ -9,13 +9,15 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ckptreg.engine.sharing import Shared, SharedBands
 from ckptreg.storage.descriptors import kept_open
-from ckptreg.tensor import Box, Extent, Tensor, runs
+from ckptreg.tensor import Box, Extent, Memory, Tensor, runs
 from ckptreg.tensor.checked_reads import CheckingGatherer
 from ckptreg.tensor.checksums import RecordPart
-from ckptreg.tensor.gather import Array, bytes_of
+from ckptreg.tensor.gather import Array
 from ckptreg.tensor.overflow import Overflows
+from ckptreg.tensor.stored_runs import Run
 
 _WORTH_KEEPING = 64 << 10
+_PIECE_BYTES = 1 << 20
 
 
 class Step(Protocol):
@@ -50,10 +52,13 @@ class Worker(CheckingGatherer):
         super().__init__(block_bytes)
         self._bands = bands
         self._sums: dict[int, tuple[int, int]] = {}
-        """The size and CRC32 of what has been read to each address, since the last `load`."""
+        """The size and CRC32 of what has been read to each address of the buffer that is lent."""
 
-    def note_sum(self, record: Extent, offset: int, buffer: memoryview, crc: int) -> None:
-        super().note_sum(record, offset, buffer, crc)
+    def note_read(self, record: Extent, offset: int, buffer: memoryview, crc: int) -> None:
+        super().note_read(record, offset, buffer, crc)
+        self._keep_sum(buffer, crc)
+
+    def _keep_sum(self, buffer: memoryview, crc: int) -> None:
         if len(buffer) >= _WORTH_KEEPING:
             self._sums[_address(buffer)] = len(buffer), crc
 
@@ -76,12 +81,47 @@ class Worker(CheckingGatherer):
                     self.fill(base, run, out)
             yield flat
 
-    def crc32_of_loaded(self, part: Array) -> int:
-        """Return the CRC32 of a contiguous part of what `load` has lent.
+    def stream(self, stored: Sequence[Run]) -> Iterator[memoryview]:
+        """Lend the bytes of the runs, in pieces that stay in the processor's cache."""
+        gaps = [run[0].cheap_gap for run in stored if not isinstance(run, bytes)]
+        is_distant = max(gaps, default=0) >= _PIECE_BYTES  # then fewer requests matter more
+        size = self.scratch_bytes if is_distant else min(self.scratch_bytes, _PIECE_BYTES)
+        spare = self._spare.pop() if self._spare else bytearray(self.scratch_bytes)
+        try:
+            yield from self._pieces(stored, memoryview(spare)[:size])  # type: ignore[arg-type]
+        finally:
+            self._spare.append(spare)
+
+    def _pieces(self, stored: Sequence[Run], piece: memoryview) -> Iterator[memoryview]:
+        self._sums.clear()
+        filled = 0
+        for run in stored:
+            if isinstance(run, bytes) and filled + len(run) <= len(piece):
+                piece[filled : (filled := filled + len(run))] = run
+                continue
+            source, start, size = (Memory(run), 0, len(run)) if isinstance(run, bytes) else run
+            record = source if isinstance(source, Extent) and source.crc32 else None
+            offset, total = start, 0
+            while left := start + size - offset:
+                if filled == len(piece):
+                    yield piece
+                    self._sums.clear()
+                    filled = 0
+                source.read_into(offset, part := piece[filled : filled + left])
+                if record:
+                    self._keep_sum(part, crc := crc32(part))
+                    total = crc32_combine(total, crc, len(part))
+                offset, filled = offset + len(part), filled + len(part)
+            if record:
+                self.note_sum(RecordPart(record, start, size, total))
+        yield piece[:filled]
+
+    def crc32_of_loaded(self, data: memoryview, total: int = 0) -> int:
+        """Add to a CRC32 some bytes of what `load` or `stream` has lent.
 
         What was read straight into its place has been summed already.
         """
-        data, done, total = bytes_of(part), 0, 0
+        done = 0
         start = _address(data) if self._sums and data else 0
         while (known := self._sums.get(start + done)) and done + known[0] <= len(data):
             done, total = done + known[0], crc32_combine(total, known[1], known[0])

@@ -15,6 +15,8 @@ from ckptreg.notes import Note
 
 HF = "hf"
 """The convention that every family has. It is what `save_pretrained` writes."""
+RUNNING = "hf-stacked"
+"""The names of a running model of transformers, where they differ."""
 
 
 class Architecture:

@@ -8,9 +8,9 @@ from attrs import evolve
 
 from ckptreg.checkpoint import Checkpoint
 from ckptreg.errors import OptionError, UnsupportedError, nearest, some
-from ckptreg.models.architecture import HF, Architecture
+from ckptreg.models.architecture import HF, RUNNING, Architecture
 from ckptreg.models.config import CONFIG_FILE, has_lm_head, hf_config, normalised, with_tied_head
-from ckptreg.models.family import RUNNING, Family
+from ckptreg.models.family import Family
 from ckptreg.models.mapping import differ_in_names_alone, mapped
 from ckptreg.models.model import Model
 from ckptreg.models.shapes import absent, measured

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from ckptreg.checkpoint import Checkpoint, trees
 from ckptreg.containers.faults import parsing
 from ckptreg.models import blocks
-from ckptreg.models.architecture import HF, Architecture
+from ckptreg.models.architecture import HF, RUNNING, Architecture
 from ckptreg.models.blocks import EXPERT, EXPERTS, HEADS, KV_HEADS, MLP, Block
 from ckptreg.models.config import (
     CONFIG_FILE,
@@ -28,7 +28,6 @@ BlockRows = Mapping[str, Sequence[Row]]
 """The rows for each kind of block, in the order of the trainer's modules."""
 ConfigFile = tuple[Mapping[str, Any], list[Note]]
 
-RUNNING = "hf-stacked"
 # Settings that only ckptreg reads, and that no generated file gets.
 _OURS = re.compile(r"ckptreg_.*|(moe|mtp|linear_attention)_layers")
 _NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")

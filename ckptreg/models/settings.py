@@ -12,7 +12,6 @@ from attrs import evolve
 from ckptreg.checkpoint import Checkpoint, trees
 from ckptreg.errors import CkptregError
 from ckptreg.models.config import CONFIG_FILE, DTYPE_KEYS, hf_config, is_by_layer, with_floats
-from ckptreg.models.family import Family
 from ckptreg.models.model import Model
 from ckptreg.notes import Note
 from ckptreg.tensor import Memory
@@ -69,6 +68,8 @@ def misspelt_settings(model: Model, settings: Mapping[str, Any]) -> list[Note]:
 
 def _other_names(model: Model) -> dict[str, str]:
     """The settings that the model's `config.json` holds under another key, and that key."""
+    from ckptreg.models.family import Family  # slow to import
+
     saved, family = hf_config(model.checkpoint), model.family
     names = dict(family.synonyms) if isinstance(family, Family) else {}
     if is_by_layer(saved.get("rope_parameters")):

@@ -4,7 +4,6 @@ from attrs import evolve
 
 from ckptreg.checkpoint import Checkpoint, Transform
 from ckptreg.models.architecture import HF
-from ckptreg.models.conventions import with_convention
 from ckptreg.pipeline.identify import identify
 from ckptreg.pipeline.request import Request
 from ckptreg.quantization import dequantized
@@ -21,6 +20,8 @@ def applied(
         model = identify(checkpoint, request)
         if not model.has_tables or model.convention.startswith(HF):
             raise
+    from ckptreg.models.conventions import with_convention  # slow to import
+
     model = model.with_checkpoint(dequantized(model.checkpoint))  # tables have no place for scales
     options = evolve(request.model_options, source_names=None)
     return change(with_convention(model, HF).checkpoint), evolve(request, model_options=options)

@@ -3,23 +3,29 @@
 It comes before the model is identified, since a family may know the names that it gives.
 """
 
+from typing import TYPE_CHECKING
+
 from attrs import evolve
 
 from ckptreg.checkpoint import Checkpoint
 from ckptreg.models.architecture import HF
-from ckptreg.models.family import Convention
 from ckptreg.models.options import KEEP
 from ckptreg.pipeline.request import Request
 from ckptreg.plugin_errors import plugin_errors
 from ckptreg.recognition import model_of
 from ckptreg.registry import registry
 
+if TYPE_CHECKING:
+    from ckptreg.models.family import Convention
+
 TORCH = "torch"
 
 
 def map_general_names(checkpoint: Checkpoint, request: Request) -> tuple[Checkpoint, Request]:
     """Map to or from such a convention. The request that is returned asks for what is left."""
-    for offer in registry().general_conventions:
+    options, can = request.model_options, request.writer.abilities
+    wants_names = options.names or options.source_names or request.template or can.conventions
+    for offer in registry().general_conventions if wants_names else ():
         if request.model_options.names != KEEP:
             with plugin_errors(offer, "map the model's names"):
                 checkpoint, request = _mapped(checkpoint, request, offer.item)
@@ -27,7 +33,7 @@ def map_general_names(checkpoint: Checkpoint, request: Request) -> tuple[Checkpo
 
 
 def _mapped(
-    checkpoint: Checkpoint, request: Request, convention: Convention
+    checkpoint: Checkpoint, request: Request, convention: "Convention"
 ) -> tuple[Checkpoint, Request]:
     options, template = request.model_options, request.template
     if is_stated := options.source_names == convention.name:

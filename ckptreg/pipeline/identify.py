@@ -7,9 +7,8 @@ from attrs import evolve
 from ckptreg.checkpoint import Checkpoint
 from ckptreg.errors import CkptregError, OptionError, nearest, some
 from ckptreg.layout import Rule
-from ckptreg.models.architecture import HF
+from ckptreg.models.architecture import HF, RUNNING
 from ckptreg.models.config import hf_config, normalised
-from ckptreg.models.family import RUNNING
 from ckptreg.models.model import Model
 from ckptreg.models.settings import misspelt_settings, with_settings
 from ckptreg.notes import Note

@@ -15,7 +15,6 @@ from ckptreg.pipeline.request import Request
 from ckptreg.quantization import config
 from ckptreg.quantization.config import KEY, OWN_FILE, settings_of, with_quantization
 from ckptreg.quantization.dequantizing import coded_tensors, dequantized, joined
-from ckptreg.quantization.quantizing import quantized
 from ckptreg.quantization.schemes import known_weights
 from ckptreg.quantization.views import is_joined, separated
 
@@ -30,6 +29,8 @@ def with_scheme_of(model: Model, transformed: Checkpoint) -> Model:
 def map_weights(model: Model, request: Request) -> Model:
     """Map names with each quantized weight as one tensor, and then quantize if that is asked."""
     if scheme := request.scheme:
+        from ckptreg.quantization.quantizing import quantized  # slow to import
+
         _require_loader(request)
         model = map_names(model, request)
         return model.with_checkpoint(_finished(quantized(model.checkpoint, scheme), request))

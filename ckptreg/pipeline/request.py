@@ -106,7 +106,7 @@ def open_request(
 def _default_writer(source: Checkpoint, template: Checkpoint | None, dst: str) -> Offer[Writer]:
     """The template's format, or else the one that `dst` is named like, or else the source's."""
     origin, offers = (template or source).origin, registry().writers_of(dst)
-    if origin and not offers and all(o.item.name != origin.format for o in registry().writers):
+    if origin and not offers and not registry().writers_called(origin.format):
         raise OptionError(f"{origin.format} is only read. Name the format to write with --to.")
     if origin and (not offers or origin.format in (offer.item.name for offer in offers)):
         return registry().writer(origin.format)

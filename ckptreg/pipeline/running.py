@@ -1,8 +1,9 @@
 """The stage that runs the plan: it gives the engine a destination and the checks to make."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
+from ckptreg.checkpoint import Comparison
 from ckptreg.contract import Writer
 from ckptreg.engine.estimate import estimate
 from ckptreg.engine.execution import executor_of
@@ -17,8 +18,6 @@ from ckptreg.storage.location import Location
 from ckptreg.storage.staging import destination_for
 from ckptreg.storage.staging.destination import Destination, WriteRequest
 from ckptreg.storage.staging.guards import describe_losses
-from ckptreg.verify.read_back import Verifier
-from ckptreg.verify.scans import run_comparisons
 
 
 def execute(planned: Planned, request: Request, settings: Settings, dry_run: bool) -> Result:
@@ -48,10 +47,20 @@ def _checks(planned: Planned, writer: Writer, settings: Settings) -> Checks:
     _refuse_warnings(settings, plan.notes)
     verifier, nbytes = None, sum(comparison.left.nbytes for comparison in plan.comparisons)
     if settings.verify:
+        from ckptreg.verify.read_back import Verifier  # imports NumPy
+
         verifier = Verifier(planned.checkpoint, plan, planned.options, writer, rules)
         nbytes += verifier.nbytes
-    compare = partial(run_comparisons, plan.comparisons)
+    compare = partial(_compare, plan.comparisons)
     return Checks(compare, verifier, partial(_refuse_warnings, settings), nbytes)
+
+
+def _compare(comparisons: Sequence[Comparison], settings: Settings) -> list[Note]:
+    if not comparisons:
+        return []
+    from ckptreg.verify.scans import run_comparisons  # imports NumPy
+
+    return run_comparisons(comparisons, settings)
 
 
 def _destination(

@@ -1,11 +1,12 @@
 """Telling which format a path holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ckptreg.contract import Confidence, Match, Reader
 from ckptreg.errors import CkptregError, NotFoundError, OptionError, PluginError, some
 from ckptreg.notes import Note
 from ckptreg.plugin_errors import plugin_errors
+from ckptreg.plugin_index import paths_at
 from ckptreg.registry import Offer, best_claims, registry, unshadowed
 from ckptreg.storage.client import OutageError
 from ckptreg.storage.location import Location
@@ -13,6 +14,9 @@ from ckptreg.storage.placeholders import refuse_placeholder
 
 Suffices = Callable[[Reader], bool]
 """Whether a job needs only what this reader takes from a step folder."""
+
+_Answers = tuple[list[tuple[Offer[Reader], Match]], list[CkptregError]]
+"""The claims to a location, and the errors of the readers that failed on it."""
 
 _FOLDERS_SEARCHED = 200
 
@@ -80,11 +84,20 @@ def superseded_subfolder(
     return inner if any(map(keeps, older)) else None
 
 
-def _ask_readers(
-    location: Location,
-) -> tuple[list[tuple[Offer[Reader], Match]], list[CkptregError]]:
+def _ask_readers(location: Location) -> _Answers:
+    """Ask the readers whose signs are there. If none claims it, any other may know what it is."""
+    try:
+        answers = _ask(registry().likely_readers(paths_at(location)), location)
+    except OutageError:
+        raise
+    except CkptregError:  # a folder that cannot be listed may still have files that can be read
+        answers = [], []
+    return answers if answers[0] else _ask(registry().readers, location)
+
+
+def _ask(readers: Sequence[Offer[Reader]], location: Location) -> _Answers:
     matches, failures = [], []
-    for offer in unshadowed(registry().readers):
+    for offer in unshadowed(readers):
         try:
             with plugin_errors(offer, f"recognise {location}"):
                 if match := offer.item.detect(location.unrecorded()):

@@ -1,7 +1,6 @@
 """`read`, and the split rules that it takes, which may come from another checkpoint."""
 
 import os
-import tomllib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -33,6 +32,8 @@ def read(
 def load_rules(rules: RulesLike) -> tuple[Rule, ...]:
     """Rules from a TOML file, what such a file parses to, or a reference model's shapes."""
     if isinstance(rules, str | os.PathLike) and _is_text(file := Location.of(rules)):
+        import tomllib  # slow to import
+
         try:
             return rules_file.load_rules(tomllib.loads(file.read_text()), str(file))
         except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -26,13 +26,16 @@ class CheckingGatherer(Gatherer):
     def read(self, source: Source, offset: int, buffer: memoryview) -> None:
         source.read_into(offset, buffer)
         if isinstance(source, Extent) and source.crc32:
-            self.note_sum(source, offset, buffer, crc32(buffer))
+            self.note_read(source, offset, buffer, crc32(buffer))
 
-    def note_sum(self, record: Extent, offset: int, buffer: memoryview, crc: int) -> None:
-        if len(buffer) == record.size:
-            require_crc32(record, crc)
+    def note_read(self, record: Extent, offset: int, buffer: memoryview, crc: int) -> None:
+        self.note_sum(RecordPart(record, offset, len(buffer), crc))
+
+    def note_sum(self, part: RecordPart) -> None:
+        if part.size == part.record.size:
+            require_crc32(part.record, part.crc32)
         else:
-            self.record_parts.append(RecordPart(record, offset, len(buffer), crc))
+            self.record_parts.append(part)
 
 
 class _Reads:

@@ -3,23 +3,27 @@
 Arrays hold raw bits, as unsigned integers of the element's width, so NaN payloads survive and
 NumPy need not know the dtype. A view that needs working space borrows one scratch buffer. Ops that
 are nested in each other divide the size of two such buffers between them.
+
+NumPy is imported for the first array, since a conversion that only copies makes none.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ckptreg.tensor.box import Box, Shape, row_major_strides, strided_span
 from ckptreg.tensor.dtypes import DTYPES, DType
 from ckptreg.tensor.op_parts import Part, Splittable, parts_within
 from ckptreg.tensor.source import Source
 
-Array = NDArray[Any]
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
-_BITS = {size: np.dtype(f"<u{size}" if size <= 8 else f"V{size}") for size in (1, 2, 4, 8, 16)}
+    Array = NDArray[Any]
+else:
+    Array = Any
+
+_BITS = {size: f"<u{size}" if size <= 8 else f"V{size}" for size in (1, 2, 4, 8, 16)}
 # Reading this many times the bytes wanted still beats one small read a row.
 _READ_THROUGH = 16
 # The engine budgets 8 buffers for a worker. Ops get 2, as their temporaries may take 4 more.
@@ -56,7 +60,7 @@ class Gatherer:
         """Where each cast that has a label has overflowed."""
         self.op_input_bytes = 0
         """The total size of the inputs that ops have been given."""
-        self._spare: list[Array] = []
+        self._spare: list[Array | bytearray] = []
         self._op_allowance: int | None = None
         """The bytes that each op may hold, while the outermost one is being computed."""
 
@@ -66,6 +70,8 @@ class Gatherer:
 
     def array(self, tensor: Readable, box: Box | None = None) -> Array:
         """The bits of a box, by default of the whole tensor, in a new array."""
+        import numpy as np
+
         box = box or Box.whole(tensor.shape)
         self.fill(tensor, box, out := np.empty(box.sizes, _BITS[tensor.dtype.itemsize]))
         return out
@@ -73,6 +79,8 @@ class Gatherer:
     @contextmanager
     def scratch(self, shape: Shape, dtype: DType) -> Iterator[Array]:
         """Lend an array of at most `scratch_bytes`."""
+        import numpy as np
+
         buffer = self._spare.pop() if self._spare else np.empty(self.scratch_bytes, np.uint8)
         try:
             yield np.ndarray(shape, _BITS[dtype.itemsize], buffer)
@@ -95,13 +103,16 @@ class Gatherer:
         """Put the bits of `box` into the part of `out` at `place`."""
         tensor.gather(self, box, part_of(out, place))
 
-    def fill_from(self, data: bytearray, offset: int, strides: Shape, out: Array) -> None:
-        """Fill `out` from bytes that have been read and checked already."""
-        steps = [stride * out.itemsize for stride in strides]
-        out[...] = np.ndarray(out.shape, out.dtype, data, offset, steps)
+    def fill_from(self, data: bytes, out: Array) -> None:
+        """Fill `out` from row-major bytes that have been read and checked already."""
+        import numpy as np
+
+        out[...] = np.ndarray(out.shape, out.dtype, data)
 
     def fill_strided(self, source: Source, offset: int, strides: Shape, out: Array) -> None:
         """Fill `out` from the elements of `source` that begin at byte `offset`."""
+        import numpy as np
+
         itemsize = out.itemsize
         steps = tuple([stride * itemsize for stride in strides])
         if out.flags.c_contiguous and (out.strides == steps or _same_steps(out, steps)):
@@ -124,6 +135,8 @@ class Gatherer:
 
     def fill_reshaped(self, tensor: Readable, box: Box, out: Array) -> None:
         """Fill `out` from the flat range that spans `box`, which the input boxes make up."""
+        import numpy as np
+
         start, stop = box.span(tensor.shape)
         if stop - start == out.size and out.flags.c_contiguous:
             self._fill_end_to_end(tensor.input_boxes(box), out.reshape(-1))
@@ -137,6 +150,8 @@ class Gatherer:
 
     def fill_taken(self, tensor: Readable, box: Box, out: Array, dim: int, indices: Shape) -> None:
         """Fill `out` with the entries at `indices` along `dim` of the tensor's one input."""
+        import numpy as np
+
         [(base, cover)] = tensor.input_boxes(box)
         if len(indices) == 1:
             self.fill(base, cover, out)
@@ -161,6 +176,8 @@ class Gatherer:
             self._op_allowance = outer
 
     def _compute(self, op: Computable, part: Part, box: Box, out: Array) -> None:
+        import numpy as np
+
         inputs = list(map(self.array, op.inputs, part.needs))
         self.op_input_bytes += sum([values.nbytes for values in inputs])
         wanted = box if part.box is box else part.box.intersect(box)
@@ -195,6 +212,8 @@ def part_of(array: Array, box: Box) -> Array:
 
 def bytes_of(array: Array) -> memoryview:
     """The memory of a contiguous array."""
+    import numpy as np
+
     return np.frombuffer(array, _BITS[1]).data
 
 

@@ -31,8 +31,15 @@ class Deferred(Tensor, ABC):
     def resolve(self) -> Tensor:
         """The tensor itself, of this dtype and shape. Called for every block that is read."""
 
+    def small_bytes(self) -> bytes | None:
+        """All its row-major bytes, read and checked, if that costs less than `resolve`."""
+        return None
+
     def gather(self, gatherer: Gatherer, box: Box, out: Array) -> None:
-        self.resolve().gather(gatherer, box, out)
+        if box.sizes == self.shape and (data := self.small_bytes()):
+            gatherer.fill_from(data, out)
+        else:
+            self.resolve().gather(gatherer, box, out)
 
 
 @frozen(repr=False, eq=False)

@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from ckptreg.errors import some
 from ckptreg.notes import Note
 from ckptreg.tensor.box import Box
 from ckptreg.tensor.dtypes import DType
 from ckptreg.tensor.gather import Array, Readable
-from ckptreg.tensor.numbers import as_numbers, slices, surely_finite
 
 Overflows = dict[str, list[Any]]
 """Flat positions, by a tensor's label. A count would be wrong where a box is cast twice.
@@ -24,6 +21,10 @@ _CLIPPED_ABOVE = {"float8_e4m3fn": 464}  # it has no infinity; up to this, value
 
 def overflowing(cast: Readable, box: Box, dtype: DType, values: Array, out: Array) -> list[int]:
     """The flat positions in `cast` of the `values`, of `dtype`, that overflowed in `box`."""
+    import numpy as np
+
+    from ckptreg.tensor.numbers import as_numbers, slices, surely_finite
+
     found: list[int] = []
     for part in () if surely_finite(out, cast.dtype) else slices(out.size):
         before, after = as_numbers(values[part], dtype), as_numbers(out[part], cast.dtype)

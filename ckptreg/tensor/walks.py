@@ -78,7 +78,7 @@ def runs(tensor: Tensor, box: Box | None = None) -> Iterator[tuple[Tensor, Box]]
     box = box or Box.whole(tensor.shape)
     if not box.numel:
         return
-    if _keeps_order(tensor, box):
+    if keeps_order(tensor, box):
         for part in tensor.input_boxes(box):
             yield from runs(*part)
     else:
@@ -89,14 +89,14 @@ def shard_runs(table: ShardTable, rows: Sequence[int]) -> Iterator[tuple[Tensor,
     """The `runs` of some shards that are not empty. Boxes of one tensor may come together."""
     if isinstance(table, Resharded):
         boxes = list(map(table.tiling.boxes.__getitem__, rows))
-        if not any(map(_keeps_order, repeat(table.base), boxes)):
+        if not any(map(keeps_order, repeat(table.base), boxes)):
             yield table.base, boxes
             return
     for data in map(table.data.__getitem__, rows):
         yield from ((base, [box]) for base, box in runs(data))
 
 
-def _keeps_order(tensor: Tensor, box: Box) -> bool:
+def keeps_order(tensor: Tensor, box: Box) -> bool:
     """Whether `runs` should replace a box by its input boxes."""
     if isinstance(tensor, Reshape):
         start, stop = box.span(tensor.shape)

@@ -12,10 +12,9 @@ from ckptreg.checkpoint import Checkpoint
 from ckptreg.checkpoint.key_order import order_is_evidence
 from ckptreg.contract import Target
 from ckptreg.errors import CkptregError, DamagedError
-from ckptreg.models.architecture import HF
+from ckptreg.models.architecture import HF, RUNNING
 from ckptreg.models.config import CONFIG_FILE, hf_config
 from ckptreg.models.conventions import with_convention
-from ckptreg.models.family import RUNNING
 from ckptreg.models.model import Model
 from ckptreg.pipeline.other_models.asking import parameters_of, shapes_of
 from ckptreg.pipeline.other_models.mapping import in_form

@@ -4,58 +4,42 @@ A transform is any function from a `Checkpoint` to a `Checkpoint`. These read no
 leaves a note of what it did.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ckptreg.transforms.casting import cast
-from ckptreg.transforms.lora import merge_lora, with_adapter
-from ckptreg.transforms.plain import plain
-from ckptreg.transforms.quantizing import quantize
-from ckptreg.transforms.release import for_release
-from ckptreg.transforms.renaming import rename
-from ckptreg.transforms.selection import drop, exclude, only
-from ckptreg.transforms.tying import tie
-from ckptreg.transforms.weights import use_weights
+from ckptreg.exports import lazy_exports
+
+# This is not put off, or else importing its module would put that in its place.
+from ckptreg.transforms.plain import plain as plain
 
 if TYPE_CHECKING:
-    from ckptreg.transforms.model_changes.layers import layers
-    from ckptreg.transforms.model_changes.resetting import reset_optimizer
-    from ckptreg.transforms.model_changes.upcycling import upcycle
-    from ckptreg.transforms.model_changes.vocabulary import vocab_size
+    from ckptreg.transforms.casting import cast as cast
+    from ckptreg.transforms.lora import merge_lora as merge_lora, with_adapter as with_adapter
+    from ckptreg.transforms.model_changes.layers import layers as layers
+    from ckptreg.transforms.model_changes.resetting import reset_optimizer as reset_optimizer
+    from ckptreg.transforms.model_changes.upcycling import upcycle as upcycle
+    from ckptreg.transforms.model_changes.vocabulary import vocab_size as vocab_size
+    from ckptreg.transforms.quantizing import quantize as quantize
+    from ckptreg.transforms.release import for_release as for_release
+    from ckptreg.transforms.renaming import rename as rename
+    from ckptreg.transforms.selection import drop as drop, exclude as exclude, only as only
+    from ckptreg.transforms.tying import tie as tie
+    from ckptreg.transforms.weights import use_weights as use_weights
 
-# These are large, and are imported on first use.
-_MODEL_CHANGES = {
-    "layers": "layers",
-    "reset_optimizer": "resetting",
-    "upcycle": "upcycling",
-    "vocab_size": "vocabulary",
+_HOMES = {
+    "transforms.casting": "cast",
+    "transforms.lora": "merge_lora with_adapter",
+    "transforms.model_changes.layers": "layers",
+    "transforms.model_changes.resetting": "reset_optimizer",
+    "transforms.model_changes.upcycling": "upcycle",
+    "transforms.model_changes.vocabulary": "vocab_size",
+    "transforms.plain": "plain",
+    "transforms.quantizing": "quantize",
+    "transforms.release": "for_release",
+    "transforms.renaming": "rename",
+    "transforms.selection": "drop exclude only",
+    "transforms.tying": "tie",
+    "transforms.weights": "use_weights",
 }
 
-__all__ = [
-    "cast",
-    "drop",
-    "exclude",
-    "for_release",
-    "layers",
-    "merge_lora",
-    "only",
-    "plain",
-    "quantize",
-    "rename",
-    "reset_optimizer",
-    "tie",
-    "upcycle",
-    "use_weights",
-    "vocab_size",
-    "with_adapter",
-]
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _MODEL_CHANGES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.model_changes.{_MODEL_CHANGES[name]}"), name)
-
-    def __dir__() -> list[str]:
-        return __all__
+if not TYPE_CHECKING:  # a type checker would take these to mean that any name exists
+    __all__, __getattr__, __dir__ = lazy_exports(__name__, _HOMES)

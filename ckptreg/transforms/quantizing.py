@@ -6,7 +6,6 @@ from attrs import frozen
 
 from ckptreg.checkpoint import Checkpoint
 from ckptreg.errors import OptionError, nearest
-from ckptreg.quantization.quantizing import SCHEMES, quantized, with_choices
 
 
 @frozen
@@ -18,9 +17,13 @@ class Quantize:
     also: tuple[str, ...]
 
     def choose(self, checkpoint: Checkpoint) -> Checkpoint:
+        from ckptreg.quantization.quantizing import with_choices  # slow to import
+
         return with_choices(checkpoint, self.keep, self.also)
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
+        from ckptreg.quantization.quantizing import quantized
+
         return quantized(self.choose(checkpoint), self.scheme)
 
 
@@ -33,6 +36,8 @@ def quantize(
     what a glob of `keep` matches. As the last transform of a conversion, it acts after the names
     are mapped, so that blocks lie as the output's loader expects.
     """
+    from ckptreg.quantization.quantizing import SCHEMES
+
     if scheme not in SCHEMES:
         raise OptionError(f"--quantize cannot write {scheme!r}. {nearest(scheme, SCHEMES)}")
     spared, chosen = (

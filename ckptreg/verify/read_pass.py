@@ -94,8 +94,8 @@ class _RecordingWorker(Worker):
         super().__init__(worker.scratch_bytes)
         self._spare = worker._spare
 
-    def note_sum(self, record: Extent, offset: int, buffer: memoryview, crc: int) -> None:
-        self.record_parts.append(RecordPart(record, offset, len(buffer), crc))
+    def note_sum(self, part: RecordPart) -> None:
+        self.record_parts.append(part)
 
 
 @frozen

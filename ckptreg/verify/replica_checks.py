@@ -8,7 +8,6 @@ from ckptreg.checkpoint import Checkpoint, Comparison
 from ckptreg.engine.settings import Settings
 from ckptreg.notes import Note
 from ckptreg.tensor import replicas
-from ckptreg.verify.scans import Compare, differences, is_comparable
 
 
 def with_ties_settled(checkpoint: Checkpoint, settings: Settings, compare: bool) -> Checkpoint:
@@ -16,16 +15,24 @@ def with_ties_settled(checkpoint: Checkpoint, settings: Settings, compare: bool)
 
     Unless `compare` is set, no values are read, and only dtypes and shapes can differ.
     """
-    ties = tie_comparisons(checkpoint)
-    scans = {k: Compare(t.left, t.right) for k, t in ties.items() if is_comparable(t.left, t.right)}
-    unequal = differences(list(scans.items()) if compare else [], settings)
-    untied = {k: tie.problem for k, tie in ties.items() if k in unequal or k not in scans}
+    untied = _unequal(tie_comparisons(checkpoint), settings, compare)
     aliases = {alias: name for alias, name in checkpoint.aliases.items() if alias not in untied}
     model = dict(checkpoint.model)
     for alias, name in aliases.items():
         model[alias] = model[name]
     notes = [Note("warning", f"{problem}. Both are kept.") for problem in untied.values()]
     return evolve(checkpoint, model=model, aliases=aliases).with_notes(*notes)
+
+
+def _unequal(ties: dict[str, Comparison], settings: Settings, compare: bool) -> dict[str, str]:
+    """The problem of each tie whose copies differ."""
+    if not ties:
+        return {}
+    from ckptreg.verify.scans import Compare, differences, is_comparable  # imports NumPy
+
+    scans = {k: Compare(t.left, t.right) for k, t in ties.items() if is_comparable(t.left, t.right)}
+    unequal = differences(list(scans.items()) if compare else [], settings)
+    return {k: tie.problem for k, tie in ties.items() if k in unequal or k not in scans}
 
 
 def tie_comparisons(checkpoint: Checkpoint) -> dict[str, Comparison]:

@@ -48,10 +48,10 @@ def test_no_changed_byte_makes_it_disagree_with_the_parser(header):
                 assert "CRC32" in str(error)  # noqa: PT017
 
 
-def test_an_archive_is_sound_only_if_it_opens_and_has_its_data(header):
-    data = saved(-arange(3, 3))
-    assert header.is_sound(bytearray(data))
+def test_an_archive_gives_its_data_only_if_it_opens_and_has_that_data(header):
+    data, values = saved(-arange(3, 3)), (-arange(3, 3)).numpy().tobytes()
+    assert header.checked_data(data) == values
     for at in range(len(data)):
         damaged = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
-        if header.is_sound(bytearray(damaged)):
-            assert header.open(Memory(damaged)).tobytes() == (-arange(3, 3)).numpy().tobytes()
+        if found := header.checked_data(damaged):
+            assert found == header.open(Memory(damaged)).tobytes() == values

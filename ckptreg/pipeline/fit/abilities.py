@@ -14,7 +14,6 @@ from ckptreg.notes import Note
 from ckptreg.pipeline.adam_groups import with_adam_groups
 from ckptreg.pipeline.rank_policy import with_rank_state_fitted
 from ckptreg.pipeline.request import Request
-from ckptreg.transforms.weights import without_remainders
 
 _ACCEPT = " --drop {} accepts that loss."
 
@@ -84,6 +83,10 @@ def _without_stranded_remainders(checkpoint: Checkpoint) -> Checkpoint:
         for key in remainders(checkpoint.optimizer)
         if (key not in narrow if key in model else model and not narrow)
     ]
+    if not stranded:
+        return checkpoint
+    from ckptreg.transforms.weights import without_remainders  # slow to import
+
     return without_remainders(checkpoint, stranded)
 
 

@@ -1,28 +1,26 @@
 """The stage that maps names: to a template's, to the target's convention, or as the user asks."""
 
-from attrs import evolve
-
-from ckptreg.errors import OptionError
-from ckptreg.models.architecture import HF
-from ckptreg.models.conventions import with_any_convention, with_convention
-from ckptreg.models.family import RUNNING
 from ckptreg.models.model import Model
 from ckptreg.models.options import KEEP
 from ckptreg.models.settings import with_dtype_in_config
-from ckptreg.notes import Note
-from ckptreg.pipeline.names.loaders.hf import is_like_assets, notes_for_hf, notes_for_loaded
-from ckptreg.pipeline.names.loaders.stock_models import notes_for_stock_model
-from ckptreg.pipeline.other_models.mapping import in_form
 from ckptreg.pipeline.request import Request
-from ckptreg.recognition import model_of, other_type
-from ckptreg.transforms.lora.settings import ADAPTER_CONFIG
+from ckptreg.recognition import model_of
 
 
 def map_names(model: Model, request: Request) -> Model:
     """Give the model its final names, and check that the target's loader takes them."""
     names, can = request.model_options.names, request.writer.abilities
+    if request.template or (names != KEEP and (names or can.conventions)):
+        model = _mapped(model, request)
+    return model.with_checkpoint(with_dtype_in_config(model.checkpoint))
+
+
+def _mapped(model: Model, request: Request) -> Model:
+    # These are slow to import. Many jobs keep the names, and few have a template.
+    from ckptreg.pipeline.names.conventions import in_convention, loader_notes
+
+    names, can = request.model_options.names, request.writer.abilities
     if request.template:
-        # These are slow to import, and few jobs have a template.
         from ckptreg.pipeline.names.like import like_template
         from ckptreg.pipeline.names.suggestions import suggesting_changes
 
@@ -31,64 +29,7 @@ def map_names(model: Model, request: Request) -> Model:
             model = like_template(model, template, can.ties, names == KEEP)
         is_for_loader = names is None and not request.same_format
     else:
-        model = _in_convention(model, request)
+        model = in_convention(model, request)
         is_for_loader = names in (None, *can.conventions)
-    notes = _loader_notes(model, request) if is_for_loader else []
-    return model.with_checkpoint(with_dtype_in_config(model.checkpoint.with_notes(*notes)))
-
-
-def _in_convention(model: Model, request: Request) -> Model:
-    names, can = request.model_options.names, request.writer.abilities
-    if names == KEEP or (names is None and not can.conventions):
-        return model
-    # An optimizer that the target cannot hold is set aside, since it may be unable to follow.
-    aside = None if can.optimizer else model.checkpoint.optimizer
-    if aside:
-        model = model.with_checkpoint(evolve(model.checkpoint, optimizer=None))
-    if described := _by_transformers(model, request):
-        model = described
-    elif names is None:
-        model = with_any_convention(model, can.conventions)
-    else:
-        model = with_convention(model, names)
-    return model.with_checkpoint(evolve(model.checkpoint, optimizer=aside)) if aside else model
-
-
-def _by_transformers(model: Model, request: Request) -> Model | None:
-    """Map a model that has no family, if the conversion needs that and transformers can."""
-    options, conventions = request.model_options, request.writer.abilities.conventions
-    target = options.names or conventions[0]
-    if target not in (HF, RUNNING) or not (kind := other_type(model)):
-        return None
-    origin = model.checkpoint.origin
-    source = options.source_names or (HF if origin and origin.format == HF else None)
-    is_on_disk = source == HF if source else is_like_assets(model.checkpoint, options.assets)
-    if is_on_disk and not options.names:
-        return None
-    described = in_form(model, target, source, is_checked=target in conventions)
-    if isinstance(described, Model):
-        if target == RUNNING:  # the result is what from_pretrained would make of the source
-            notes = notes_for_loaded(described, model.checkpoint)
-            return described.with_checkpoint(described.checkpoint.with_notes(*notes))
-        return described
-    if options.names and model.convention != target:
-        raise OptionError(
-            f"No architecture maps {kind} to {target} names, and transformers cannot: {described}."
-        )
-    return None
-
-
-def _loader_notes(model: Model, request: Request) -> list[Note]:
-    can = request.writer.abilities
-    if not can.fixed_names and ADAPTER_CONFIG in model.checkpoint.side_files:
-        return []  # a trainer loads an adapter's run, whose config.json is the base's
-    try:
-        if HF in can.conventions:
-            return notes_for_hf(model, request.model_options.assets)
-        if can.fixed_names and can.conventions:
-            return notes_for_stock_model(model, request.writer)
-    except OptionError as error:
-        if can.fixed_names:
-            raise
-        return [Note("warning", str(error))]
-    return []
+    notes = loader_notes(model, request) if is_for_loader else []
+    return model.with_checkpoint(model.checkpoint.with_notes(*notes))

@@ -1,7 +1,7 @@
 """Giving a model without a family the names and the split rules that transformers has for it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
@@ -16,10 +16,11 @@ from ckptreg.models.model import Model
 from ckptreg.models.options import KEEP
 from ckptreg.notes import Note
 from ckptreg.pipeline.identify import family_rules
-from ckptreg.pipeline.other_models.asking import Description, describe, shapes_of
-from ckptreg.pipeline.other_models.recipes import following
 from ckptreg.quantization.dequantizing import joined
 from ckptreg.recognition import other_type
+
+if TYPE_CHECKING:
+    from ckptreg.pipeline.other_models.asking import Description
 
 # The hf writer takes this setting out again. It lists the tied names that the loader restores.
 _RESTORED = "ckptreg_restored"
@@ -30,7 +31,7 @@ class Described(Architecture):
 
     name = "transformers"
 
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: "Description") -> None:
         self.description = evolve(description, recipes={})
 
     def split_rules(self, checkpoint: Checkpoint, convention: str) -> Sequence[Rule]:
@@ -48,6 +49,9 @@ def in_form(
 
     `source` is the model's own form, for when its names do not show it.
     """
+    from ckptreg.pipeline.other_models.asking import describe, shapes_of  # slow to import
+    from ckptreg.pipeline.other_models.recipes import following
+
     checkpoint = model.checkpoint
     if is_quantized(checkpoint):
         return "the model is quantized"

@@ -1,30 +1,33 @@
 """How each scheme stores a weight. A scheme's `find` yields each weight under its plain name."""
 
 from contextlib import suppress
+from importlib import import_module
 
 from ckptreg.checkpoint import Checkpoint
 from ckptreg.errors import CkptregError, DamagedError, UnsupportedError
 from ckptreg.quantization.config import KEY, method_of, settings_of
-from ckptreg.quantization.schemes import bitsandbytes, compressed_tensors, fp8, mxfp4
 from ckptreg.quantization.weight import QuantizedWeight
 
 METHODS = {
-    "fp8": fp8.find,
-    "fbgemm_fp8": fp8.find,
-    "compressed-tensors": compressed_tensors.find,
-    "mxfp4": mxfp4.find,
-    "bitsandbytes": bitsandbytes.find,
+    "fp8": "fp8",
+    "fbgemm_fp8": "fp8",
+    "compressed-tensors": "compressed_tensors",
+    "mxfp4": "mxfp4",
+    "bitsandbytes": "bitsandbytes",
 }
-"""By the `quant_method` of the config."""
+"""The module for each `quant_method` of a config. A plain model imports none."""
 
 
 def find_weights(checkpoint: Checkpoint) -> dict[str, QuantizedWeight]:
     """The quantized weights that ckptreg can decode. Parts that do not fit are refused."""
     settings = settings_of(checkpoint)
     # Only bitsandbytes' tensors describe themselves.
-    find = METHODS.get(method_of(settings)) if settings else bitsandbytes.find
+    has_states = not settings and any(".bitsandbytes__" in name for name in checkpoint.model)
+    if not (module := METHODS.get("bitsandbytes" if has_states else method_of(settings))):
+        return {}
+    find = import_module(f"{__name__}.{module}").find
     try:
-        return dict(find(checkpoint.model, settings)) if find else {}
+        return dict(find(checkpoint.model, settings))
     except CkptregError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -14,7 +14,6 @@ import fcntl
 import hashlib
 import json
 import os
-import secrets
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -113,7 +112,7 @@ class Workspace:
     def start(self, sizes: dict[str, int]) -> None:
         """Throw away what an earlier run staged."""
         self._clear()
-        self.staged, self.sizes = self.path / f"new-{secrets.token_hex(4)}", sizes
+        self.staged, self.sizes = self.path / f"new-{os.urandom(4).hex()}", sizes
         self.staged.mkdir()
 
     def open_record(self, entries: Iterable[Any]) -> None:

@@ -11,7 +11,6 @@ from ckptreg.checkpoint import Checkpoint, Flat, Optimizer, trees
 from ckptreg.checkpoint.key_order import order_is_evidence
 from ckptreg.errors import OptionError, some
 from ckptreg.models.config import hf_config
-from ckptreg.models.family import Family
 from ckptreg.models.model import Model
 from ckptreg.models.settings import with_settings
 from ckptreg.notes import Note
@@ -98,6 +97,8 @@ def stated_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def spellings(model: Model, key: str) -> list[str]:
     """The names under which the model's config has a setting, or else the one that it would use."""
+    from ckptreg.models.family import Family  # slow to import
+
     family, stated = model.family, stated_settings(model.checkpoint)
     own = family.synonyms.get(key, key) if isinstance(family, Family) else key
     known = dict.fromkeys([key, own, *_OTHER_NAMES.get(key, ())])

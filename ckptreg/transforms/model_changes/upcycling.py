@@ -13,9 +13,9 @@ from ckptreg.checkpoint.renaming import parameter_names, rename_parameters
 from ckptreg.checkpoint.repeating import Successor, copied, repeat_parameters, with_values
 from ckptreg.errors import OptionError, UnsupportedError, some
 from ckptreg.models import blocks
-from ckptreg.models.architecture import HF
+from ckptreg.models.architecture import HF, RUNNING
 from ckptreg.models.conventions import with_convention
-from ckptreg.models.family import RUNNING, Family
+from ckptreg.models.family import Family
 from ckptreg.models.mapping import mapped
 from ckptreg.models.model import Model
 from ckptreg.notes import Note

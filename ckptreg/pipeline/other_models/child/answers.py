@@ -10,8 +10,7 @@ from typing import Any
 from attrs import astuple
 
 from ckptreg.errors import OptionError, UnsupportedError, some
-from ckptreg.models.architecture import HF
-from ckptreg.models.family import RUNNING
+from ckptreg.models.architecture import HF, RUNNING
 from ckptreg.models.options import KEEP
 from ckptreg.pipeline.other_models.child.forms import Forms
 from ckptreg.pipeline.other_models.child.loading import Shapes, check, model_classes, parsed

@@ -10,8 +10,7 @@ import torch
 
 from ckptreg.errors import OptionError, UnsupportedError, some
 from ckptreg.layout import Split
-from ckptreg.models.architecture import HF
-from ckptreg.models.family import RUNNING
+from ckptreg.models.architecture import HF, RUNNING
 from ckptreg.pipeline.other_models.child.loading import Shapes, config_for, load
 from ckptreg.pipeline.other_models.child.plans import Plan, planned_splits
 from ckptreg.pipeline.other_models.child.tracing import Trace

@@ -9,22 +9,18 @@ ITEM/metadata                               a JSON item
 """
 
 from ckptreg import toolkit as kit
-from ckptreg_plugins.formats.orbax.flax import Flax
-from ckptreg_plugins.formats.orbax.maxtext import MaxText
-from ckptreg_plugins.formats.orbax.reader import OrbaxReader
-from ckptreg_plugins.formats.orbax.writer import OrbaxWriter
 
 
+# The conventions are a plugin of their own, which must not import the reader or the writer.
 @kit.hookimpl
 def ckptreg_readers() -> list[kit.Reader]:
+    from ckptreg_plugins.formats.orbax.reader import OrbaxReader
+
     return [OrbaxReader()]
 
 
 @kit.hookimpl
 def ckptreg_writers() -> list[kit.Writer]:
+    from ckptreg_plugins.formats.orbax.writer import OrbaxWriter
+
     return [OrbaxWriter()]
-
-
-@kit.hookimpl
-def ckptreg_conventions() -> list[kit.Convention]:
-    return [MaxText(), Flax()]

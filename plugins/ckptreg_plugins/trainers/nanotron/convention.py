@@ -112,3 +112,8 @@ class NanotronNames(kit.Convention):
         if saved.get("rope_scaling"):
             message = f"{FILE} has a rope_scaling, which nanotron never applies. It is left out."
             yield Note("warning", message)
+
+
+@kit.hookimpl
+def ckptreg_conventions() -> list[kit.Convention]:
+    return [NanotronNames()]

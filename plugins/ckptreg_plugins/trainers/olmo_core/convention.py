@@ -123,3 +123,8 @@ class OlmoCoreNames(kit.Convention):
         if target in VARIANTS and any(biases) != all(biases):
             raise kit.cannot_express("OLMo-core", ["biases on only some attention projections"])
         return checkpoint
+
+
+@kit.hookimpl
+def ckptreg_conventions() -> list[kit.Convention]:
+    return [OlmoCoreNames()]

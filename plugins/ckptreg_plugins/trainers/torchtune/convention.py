@@ -73,3 +73,8 @@ class TorchtuneNames(kit.Convention):
                 f"torchtune orders this model's rows otherwise. Give -w names={meant}."
             )
         return checkpoint
+
+
+@kit.hookimpl
+def ckptreg_conventions() -> list[kit.Convention]:
+    return [TorchtuneNames()]
