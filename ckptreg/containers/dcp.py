@@ -41,6 +41,7 @@ DCP_FILES = r"\.metadata|__\d+\.metadata|__\d+_\d+\.distcp"
 
 _ZSTD = "stream.zstd/1"
 _PLAIN, _INTEGERS = frozenset({str, int}), frozenset({int})
+_OFFSETS = attrgetter("offsets")
 
 _Rows = dict[str, dict[Shape | None, int]]
 """The row of each item, by its key and its chunk's offsets."""
@@ -166,14 +167,26 @@ def _box(chunk: Foreign, key: str) -> Box:
     return box
 
 
+def _parse_entry(entry: dict[str, Any], name: str, key: str) -> tuple[DType, Shape, list[Box]]:
+    """A tensor's dtype and shape, and those of its chunks that are not empty."""
+    properties = entry["properties"].state
+    saved = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    dtype = as_dtype(saved.name)
+    boxes = (chunk if type(chunk) is Box else _box(chunk, key) for chunk in entry["chunks"])
+    filled = [box for box in boxes if 0 not in box.sizes]
+    return dtype, checked_shape(entry["size"], dtype, name), filled
+
+
 class _Index:
     """The entries of one or more metadata files, with the place of each item."""
 
     def __init__(self, folder: Location) -> None:
-        self._folder, self._items = folder, _Items(folder)
+        self._folder, self._shown, self._items = folder, str(folder), _Items(folder)
         self._kinds: dict[str, tuple[DType, Shape] | None] = {}  # None for a pickled object
         self._chunks: dict[str, tuple[list[Box], list[int]]] = defaultdict(lambda: ([], []))
         """Each tensor's chunks, and their rows among the items."""
+        self._parsed: dict[Foreign, tuple[DType, Shape, list[Box]]] = {}
+        """The entries of the file that is being added. Keys may share one."""
         self._objects: list[tuple[str, int]] = []
         self._paths: dict[str, trees.Path] = {}
         self._attributes: dict[str, Any] = {}
@@ -191,32 +204,30 @@ class _Index:
                 if entry.maker.name == "BytesStorageMetadata":
                     self._objects.append((key, rows[key][None]))
                 else:
-                    kind = self._add_chunks(key, entry.state, rows.pop(key, {}))
+                    kind = self._add_chunks(key, entry, rows.pop(key, {}))
             except KeyError as error:
                 raise KeyError(key, *error.args) from None
             if self._kinds.setdefault(key, kind) != kind:
                 raise DamagedError(f"{self._folder}: the ranks disagree on what {key} is.")
+        self._parsed.clear()
         paths = checked_tree(metadata, file.name, file.size).pop("planner_data", None)
         if isinstance(paths, dict):
             self._paths |= {key: tuple(path) for key, path in paths.items()}
         self._attributes |= metadata
 
     def _add_chunks(
-        self, key: str, entry: dict[str, Any], rows: dict[Shape | None, int]
+        self, key: str, entry: Foreign, rows: dict[Shape | None, int]
     ) -> tuple[DType, Shape]:
-        properties = entry["properties"].state
-        saved = properties["dtype"] if isinstance(properties, dict) else properties[0]
-        dtype = as_dtype(saved.name)
+        if entry not in self._parsed:
+            self._parsed[entry] = _parse_entry(entry.state, f"{self._shown}: {key}", key)
+        dtype, shape, boxes = self._parsed[entry]
         all_boxes, all_rows = self._chunks[key]
-        for chunk in entry["chunks"]:
-            box = chunk if type(chunk) is Box else _box(chunk, key)
-            if 0 not in box.sizes:
-                all_boxes.append(box)
-                all_rows.append(rows[box.offsets])
-        return dtype, checked_shape(entry["size"], dtype, f"{self._folder}: {key}")
+        all_boxes += boxes
+        all_rows += map(rows.__getitem__, map(_OFFSETS, boxes))
+        return dtype, shape
 
     def _tensor(self, key: str, dtype: DType, shape: Shape) -> Tensor:
-        name, items = f"{self._folder}: {key}", self._items
+        name, items = f"{self._shown}: {key}", self._items
         boxes, rows = self._chunks.pop(key)
         if not rows:
             return Tensor.from_shards(dtype, shape, (), name)

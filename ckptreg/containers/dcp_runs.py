@@ -18,6 +18,7 @@ from attrs import frozen
 
 from ckptreg import limits
 from ckptreg.checkpoint import Global, Size
+from ckptreg.containers.dcp_repeats import UNMADE, RepeatedEntries
 from ckptreg.containers.pickler import fetching
 from ckptreg.containers.unpickler import loads
 from ckptreg.tensor import Box
@@ -50,8 +51,6 @@ _PLACE = (
 _NUMBER = re.compile(_PARTS["number"].encode(), re.S)
 _FETCH = re.compile(_PARTS["get"].encode(), re.S)
 _SLOT = re.compile(r"<(\w+)>")
-_UNMADE = object()
-"""Stands in the memo for an object that a run did not make."""
 
 _Decoded = tuple[Any, tuple[Any, ...]]
 """A value, and what its opcodes add to the memo."""
@@ -101,7 +100,7 @@ class _Memo(list[Any]):
         value = list.__getitem__(self, index)
         if type(value) is str or type(value) is Global:
             self.fetched[value] = index
-        elif value is _UNMADE:
+        elif value is UNMADE:
             raise _Irregular
         return value
 
@@ -129,9 +128,9 @@ class _Runs:
         self._patterns: dict[str, re.Pattern[bytes]] = {}
         # torch's protocol 4 memoizes every object. Our protocol 2 memoizes only names.
         self._memoizes = data[:2] >= b"\x80\x04"
-        self._record = (_UNMADE, _UNMADE) * self._memoizes  # an object and its dict
+        self._record = (UNMADE, UNMADE) * self._memoizes  # an object and its dict
         self._chunks, self._texts = _Fields(self._chunk), _Fields(self._text)
-        self._sizes = _Fields(self._size)
+        self._sizes, self._entries = _Fields(self._size), RepeatedEntries(data, self.memo)
 
     def __enter__(self) -> Self:
         return self
@@ -144,9 +143,11 @@ class _Runs:
         field = stack[marks[-1] - 2] if depth in (2, 4) and marks[-1] >= 2 else None
         if depth == 4 and field == "chunks":
             return self._read_chunks(stack, at)
-        if depth == 2 and field == "storage_data" and (len(stack) - marks[-1]) % 2 == 0:
-            return self._read_places(stack, at)
-        return at
+        if depth != 2 or (len(stack) - marks[-1]) % 2:
+            return at
+        if field == "state_dict_metadata":
+            return self._entries.read(stack, at)
+        return self._read_places(stack, at) if field == "storage_data" else at
 
     def _read_chunks(self, stack: list[Any], at: int) -> int:
         records = self._match(_CHUNK, at)
@@ -210,7 +211,7 @@ class _Runs:
             return None, ()
         if (fetch := _FETCH.match(spelling)) and fetch.end() < len(spelling):
             size = Size(_integers(_NUMBER.findall(spelling, fetch.end())))
-            tuples = (_UNMADE,) * (2 if size else 1)  # the empty tuple is never memoized
+            tuples = (UNMADE,) * (2 if size else 1)  # the empty tuple is never memoized
             return size, (*tuples, size) * self._memoizes
         size = self._fetch(spelling, Size)
         if len(size) > limits.DIMS or not {int}.issuperset(map(type, size)):

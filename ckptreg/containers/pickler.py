@@ -10,7 +10,7 @@ import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from attrs import define, field, frozen
 
@@ -33,6 +33,17 @@ class Opcodes:
     """A value that is pickled already. It may fetch the `names` of `dumps`, but not memoize."""
 
     data: bytes | bytearray
+
+
+class Filled(NamedTuple):
+    """The value `make(text)`. Values of one `form` differ only in that text, so share opcodes."""
+
+    form: tuple[Any, ...]
+    make: Callable[[Any], Any]
+    text: str
+
+
+_BLANK = object()
 
 
 @define(eq=False)
@@ -92,6 +103,10 @@ class _Pickler:
         self._substitute = substitute
         # Text and globals by value, records by identity. Each maps to the opcode that fetches it.
         self._memo: dict[str | Global | Foreign, bytes] = {}
+        self._forms: dict[tuple[Any, ...], tuple[bytes, bytes] | None] = {}
+        """The opcodes around the text of each form that has come twice."""
+        self._blank: int | None = None
+        """While a form is being pickled, where its text belongs."""
         self.index = index
         """The next free index of the memo."""
 
@@ -131,20 +146,41 @@ class _Pickler:
             self.index = indices.stop
         elif kind in _AS_RECORD:
             self._record(_AS_RECORD[kind](node), remember=False)
+        elif node is _BLANK:
+            self._blank = len(out)
+        elif type(substitute := self._substitute(node)) is Filled:
+            self._fill(*substitute)
         else:
-            self.save(substitute := self._substitute(node))
-            if type(substitute) is Foreign:  # it is made for this one use, and need not be kept
-                del self._memo[substitute]
+            self._once(substitute)
+
+    def _once(self, node: Any) -> None:
+        self.save(node)
+        if type(node) is Foreign:  # it is made for this one use, and need not be kept
+            self._memo.pop(node, None)
+
+    def _fill(self, form: tuple[Any, ...], make: Callable[[Any], Any], text: str) -> None:
+        if form not in self._forms:  # this puts the form's names in the memo
+            self._forms[form] = None
+            self._once(make(text))
+            return
+        if (around := self._forms[form]) is None:
+            self._blank = start = len(self.out)
+            self.save(make(_BLANK))
+            around = bytes(self.out[start : self._blank]), bytes(self.out[self._blank :])
+            self._forms[form], self._blank = around, None
+            del self.out[start:]
+        self.out += _spelled(text).join(around)
 
     def _remember(self, node: str | Global | Foreign) -> None:
+        if self._blank is not None:
+            return
         index, self.index = self.index, self.index + 1
         fetch = self._memo[node] = fetching(index)
         self.out += (pickle.BINPUT if index < 256 else pickle.LONG_BINPUT) + fetch[1:]
 
     def _name(self, node: str | Global) -> None:
         if isinstance(node, str):
-            data = node.encode("utf-8", "surrogatepass")
-            self.out += pickle.BINUNICODE + struct.pack("<I", len(data)) + data
+            self.out += _spelled(node)
         elif "\n" in str(node):
             raise UnsupportedError(f"{str(node)!r} is not a name that pickle can hold.")
         elif "." in node.name:
@@ -192,6 +228,11 @@ class _Pickler:
         if record.state is not None:
             self.save(record.state)
             self.out += pickle.BUILD
+
+
+def _spelled(text: str) -> bytes:
+    data = text.encode("utf-8", "surrogatepass")
+    return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
 
 
 def fetching(index: int) -> bytes:

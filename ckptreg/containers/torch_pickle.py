@@ -2,14 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from operator import index
 from typing import Any
 
 from attrs import frozen
 
 from ckptreg.checkpoint import Foreign, Global
-from ckptreg.containers.pickler import PersistentId
+from ckptreg.containers.pickler import Filled, PersistentId
 from ckptreg.containers.unpickler import Calls
 from ckptreg.errors import UnsupportedError
 from ckptreg.tensor import (
@@ -151,8 +151,14 @@ def subclass_of(node: Any) -> Global | None:
     return None
 
 
-def encode(tensor: Tensor, key: str, device: str) -> Any:
+def encode(tensor: Tensor, key: str, device: str) -> Filled:
     """Return what torch pickles for a contiguous tensor that is stored in the record `key`."""
+    is_trained = isinstance(tensor, Parameter) and tensor.requires_grad
+    form = type(tensor), tensor.dtype.name, tensor.shape, is_trained, device
+    return Filled(form, partial(_record, tensor, device), key)
+
+
+def _record(tensor: Tensor, device: str, key: Any) -> Any:
     kind = _STORAGE_CLASSES.get(tensor.dtype)
     count = tensor.numel if kind else tensor.nbytes
     reference = PersistentId(("storage", kind or _UNTYPED, key, device, count))

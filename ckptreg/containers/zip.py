@@ -155,22 +155,22 @@ def plan_zip(records: Iterable[tuple[str, Sequence[bytes | Tensor]]]) -> list[Se
     segments: list[Segment] = []
     directory: list[Segment] = []
     at = count = 0
+    common = struct.pack("<HHHHH", _VERSION, _UTF8, _STORED, 0, _JANUARY_1980)
+    local, central = MAGIC + common, _CENTRAL_MAGIC + struct.pack("<H", _VERSION) + common
     for name, parts in records:
         encoded, size = name.encode(), sum(map(size_of, parts))
         crc = _checksum(parts)
-        common = struct.pack("<HHHHH", _VERSION, _UTF8, _STORED, 0, _JANUARY_1980)
         sizes = struct.pack("<IIH", min(size, _OVERFLOW), min(size, _OVERFLOW), len(encoded))
 
         extra = _zip64_field(size, size)
         padding = -(at + _LOCAL.size + len(encoded) + len(extra) + 4) % ALIGNMENT
         extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
-        segments += [MAGIC + common, crc, sizes + struct.pack("<H", len(extra)) + encoded + extra]
+        segments += [local, crc, sizes + struct.pack("<H", len(extra)) + encoded + extra]
         segments += parts
 
         wide = _zip64_field(size, size, at)
         rest = struct.pack("<HHHHII", len(wide), 0, 0, 0, 0, min(at, _OVERFLOW))
-        made_by = struct.pack("<H", _VERSION)
-        directory += [_CENTRAL_MAGIC + made_by + common, crc, sizes + rest + encoded + wide]
+        directory += [central, crc, sizes + rest + encoded + wide]
         at += _LOCAL.size + len(encoded) + len(extra) + size
         count += 1
 
@@ -187,14 +187,17 @@ def plan_zip(records: Iterable[tuple[str, Sequence[bytes | Tensor]]]) -> list[Se
 
 
 def _checksum(parts: Sequence[bytes | Tensor]) -> Segment:
-    if any(isinstance(part, Tensor) and part.numel for part in parts):
-        return Checksum(tuple(parts))
+    for part in parts:
+        if isinstance(part, Tensor) and 0 not in part.shape:
+            return Checksum(tuple(parts))
     return struct.pack("<I", crc32(b"".join(part for part in parts if isinstance(part, bytes))))
 
 
 def _zip64_field(*values: int) -> bytes:
+    if max(values) < _OVERFLOW:
+        return b""
     wide = [value for value in values if value >= _OVERFLOW]
-    return struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+    return struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide)
 
 
 def _joined(segments: list[Segment]) -> list[Segment]:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ def _cost_of_copies(batch: Batch, block_bytes: int) -> _Cost:
         steps += (bands := bands_of(tuple(boxes), base.dtype.itemsize, block_bytes))
         read += _bytes_stored(base, bands)
     shards = sum(len(file.table.shards) for file in batch if file.table)
-    writes = sum([len(band.parts) for band in steps])
+    writes = sum(map(len, map(attrgetter("parts"), steps)))
     unmade = _SHARD_BYTES * shards + _COPY_BYTES * len(steps) + _WRITE_BYTES * writes
     return _Cost(read, _count_tasks(steps, block_bytes), _resident_bytes() + unmade)
 
@@ -90,7 +91,7 @@ def _bytes_stored(tensor: Tensor, bands: Sequence[Band]) -> int:
         inner = inner.base
     if inner.op_depth():  # what an op reads need not be in proportion to what it gives
         return sum(stored_bytes(tensor, band.box) for band in bands)
-    return stored_bytes(inner) * sum([band.numel for band in bands]) // tensor.numel
+    return stored_bytes(inner) * sum(map(attrgetter("numel"), bands)) // tensor.numel
 
 
 def _cost_of_parts(schedule: Schedule, settings: Settings) -> _Cost:

@@ -18,7 +18,7 @@ from ckptreg.errors import CkptregError, DamagedError
 from ckptreg.plan import Checksum, Frame, Plan, PlannedFile, Segment, SegmentTable
 from ckptreg.storage.local import LocalFile
 from ckptreg.storage.store import StoredFile
-from ckptreg.tensor import Box, DType, Leaf, Memory, Op, Source, Tensor
+from ckptreg.tensor import DTYPES, Box, DType, Leaf, Memory, Op, Source, Tensor
 from ckptreg.tensor.columns import FEW_ROWS, Integers
 
 _PLAIN = frozenset({int, str, bool, float, bytes, type(None)})
@@ -142,7 +142,8 @@ class _Describer:
 
     def __init__(self, stored: dict[int, Source | StampedLeaf]) -> None:
         """The files and leaves that it meets are added to `stored`, by their ids."""
-        self._shared: dict[int, tuple[Any, bytes]] = {}
+        self._shared: dict[int, Any] = {id(dtype): dtype.name for dtype in DTYPES.values()}
+        self._alive: list[Any] = []  # so that no other object gets one of those ids
         self._stored = stored
 
     def __call__(self, node: Any) -> Any:
@@ -152,16 +153,18 @@ class _Describer:
         if kind is DType:
             return node.name
         if known := self._shared.get(id(node)):
-            return known[1]
+            return known
         if isinstance(node, (tuple, list)) and len(node) <= FEW_ROWS:
             return tuple(node) if _PLAIN.issuperset(map(type, node)) else list(map(self, node))
         if kind in _PLAIN:
             return node
-        data = marshal.dumps(self._fields(node), _WITHOUT_REFERENCES)
-        is_leaf = Leaf in kind.__mro__  # `isinstance` is slow for an abstract class
-        if len(data) > _WORTH_SHARING or is_leaf or not isinstance(node, Tensor):
+        is_tensor, is_leaf = Tensor in kind.__mro__, Leaf in kind.__mro__  # quick for an ABC too
+        fields = self._attributes(node) if is_tensor else self._fields(node)
+        data = marshal.dumps(fields, _WITHOUT_REFERENCES)
+        if len(data) > _WORTH_SHARING or is_leaf or not is_tensor:
             data = hashlib.sha256(data).digest()[:16]
-            self._shared[id(node)] = node, data
+            self._shared[id(node)] = data
+            self._alive.append(node)
         if is_leaf and id(node) not in self._stored:
             self._stored[id(node)] = StampedLeaf(node, data, node.stamp())
         return data
@@ -180,8 +183,15 @@ class _Describer:
             self._stored[id(node)] = node
         if kind is LocalFile:  # its name is the path as it was typed
             return node.absolute_path, node.size, node.modified_ns
-        fields = _described_fields(kind)(node)
-        return [each if type(each) in _PLAIN else self(each) for each in fields]
+        return self._attributes(node)
+
+    def _attributes(self, node: Any) -> list[Any]:
+        kind: type = type(node)
+        known = self._shared.get
+        return [
+            each if type(each) in _PLAIN else known(id(each)) or self(each)
+            for each in _described_fields(kind)(node)
+        ]
 
 
 @cache

@@ -20,7 +20,6 @@ from ckptreg.storage.client import Blocks
 from ckptreg.storage.staging.output import LocalOutput, Upload
 from ckptreg.tensor import Box, Tensor, boxes_of_range, runs
 from ckptreg.tensor.gather import bytes_of, part_of
-from ckptreg.tensor.stored_runs import Run, stored_runs
 
 Place = tuple[str, int]
 """An output file's name, and an offset in it."""
@@ -75,8 +74,8 @@ class Copy:
 
     def run(self, worker: Worker) -> list[int]:
         ranges = self._byte_ranges()
-        stored = ranges and stored_runs(self.tensor, self.box)
-        return self._stream(worker, stored, ranges) if stored else self._scatter(worker)
+        pieces = worker.stream(self.tensor, self.box) if ranges else None
+        return self._write(worker, pieces, ranges) if pieces else self._scatter(worker)
 
     def _byte_ranges(self) -> list[tuple[int, int]]:
         """Where each part lies in the block. Empty unless each is one run of its bytes."""
@@ -89,11 +88,11 @@ class Copy:
             ranges.append((start * width, stop * width))
         return ranges
 
-    def _stream(
-        self, worker: Worker, stored: Sequence[Run], ranges: Sequence[tuple[int, int]]
+    def _write(
+        self, worker: Worker, pieces: Iterable[memoryview], ranges: Sequence[tuple[int, int]]
     ) -> list[int]:
         crcs, at = [0] * len(ranges), 0
-        for piece in worker.stream(stored):
+        for piece in pieces:
             for index, (start, stop) in enumerate(ranges):
                 if start < at + len(piece) and stop > at:
                     _, name, offset, summed = self.writes[index]

@@ -9,12 +9,12 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ckptreg.engine.sharing import Shared, SharedBands
 from ckptreg.storage.descriptors import kept_open
-from ckptreg.tensor import Box, Extent, Memory, Tensor, runs
+from ckptreg.tensor import Box, Elementwise, Extent, Memory, Tensor, boxes_of_range, runs
 from ckptreg.tensor.checked_reads import CheckingGatherer
 from ckptreg.tensor.checksums import RecordPart
-from ckptreg.tensor.gather import Array
+from ckptreg.tensor.gather import Array, bits_in, bytes_of
 from ckptreg.tensor.overflow import Overflows
-from ckptreg.tensor.stored_runs import Run
+from ckptreg.tensor.stored_runs import Run, stored_runs
 
 _WORTH_KEEPING = 64 << 10
 _PIECE_BYTES = 1 << 20
@@ -81,8 +81,30 @@ class Worker(CheckingGatherer):
                     self.fill(base, run, out)
             yield flat
 
-    def stream(self, stored: Sequence[Run]) -> Iterator[memoryview]:
-        """Lend the bytes of the runs, in pieces that stay in the processor's cache."""
+    def stream(self, tensor: Tensor, box: Box) -> Iterator[memoryview] | None:
+        """Lend the bytes of a box in pieces that stay in the processor's cache.
+
+        Return None unless they are stored in order, or are made one by one from such.
+        """
+        if not isinstance(tensor, Elementwise):
+            return self._stored(found) if (found := stored_runs(tensor, box)) else None
+        inputs = stored_runs(tensor.base, box)
+        return self._computed(tensor, box, self._stored(inputs)) if inputs else None
+
+    def _computed(
+        self, op: Elementwise, box: Box, inputs: Iterator[memoryview]
+    ) -> Iterator[memoryview]:
+        done = 0
+        with self.scratch((box.numel,), op.dtype) as out:
+            for piece in inputs:
+                values, at = bits_in(piece, op.base.dtype), 0
+                for part in boxes_of_range(box.sizes, done, done + values.size):
+                    held = slice(at, at := at + part.numel)
+                    op.apply(self, part.within(box), values[held], out[held])
+                done += at
+                yield bytes_of(out[:at])
+
+    def _stored(self, stored: Sequence[Run]) -> Iterator[memoryview]:
         gaps = [run[0].cheap_gap for run in stored if not isinstance(run, bytes)]
         is_distant = max(gaps, default=0) >= _PIECE_BYTES  # then fewer requests matter more
         size = self.scratch_bytes if is_distant else min(self.scratch_bytes, _PIECE_BYTES)

@@ -46,14 +46,21 @@ TORCH_NANS: dict[tuple[str, str], NanRule] = KEPT_NANS | {
 """What torch's vectorised kernels give on x86."""
 
 
-def cast_bits(values: Array, source: str, out: Array, target: str, nans: NanRule) -> None:
-    """Fill `out` with `values` in another dtype. Both are flat, contiguous arrays of bits."""
+def cast_bits(values: Array, source: str, out: Array, target: str, nans: NanRule) -> bool:
+    """Fill `out` with `values` in another dtype. Both are flat, contiguous arrays of bits.
+
+    Return True if all values are surely finite, before and after.
+    """
     if not values.size:
-        return
+        return True
     numkong.astype(_typed(values, source), _KERNEL_NAMES[target], out=_typed(out, target))
+    # Most weights are below 2. Their exponents' top bit is clear, which one quick pass shows.
+    if not int(np.bitwise_or.reduce(values)) >> 8 * values.itemsize - 2 & 1:
+        return True
     for part in slices(values.size) if _may_hold_nans(values, source) else ():
         found = _are_nans(values[part], source)
         out[part][found] = nans(values[part][found].astype(np.uint32))
+    return False
 
 
 def _typed(bits: Array, dtype: str) -> numkong.Tensor:

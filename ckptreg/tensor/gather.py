@@ -217,6 +217,13 @@ def bytes_of(array: Array) -> memoryview:
     return np.frombuffer(array, _BITS[1]).data
 
 
+def bits_in(data: memoryview, dtype: DType) -> Array:
+    """A flat array over some bytes."""
+    import numpy as np
+
+    return np.frombuffer(data, _BITS[dtype.itemsize])
+
+
 def bits_of(raw: Array, dtype: DType, shape: Shape) -> Array:
     """Contiguous memory, seen as the bits of a tensor."""
     return raw.reshape(-1).view(_BITS[dtype.itemsize]).reshape(shape)

@@ -464,7 +464,8 @@ class Cast(Elementwise):
 
         source, target = self.base.dtype.name, self.dtype.name
         if nans := (KEPT_NANS if self.label is None else TORCH_NANS).get((source, target)):
-            cast_bits(values, source, out, target, nans)
+            if cast_bits(values, source, out, target, nans):
+                return
         else:
             from ckptreg.tensor.torch_bridge import wrap
 

@@ -89,7 +89,8 @@ def shard_runs(table: ShardTable, rows: Sequence[int]) -> Iterator[tuple[Tensor,
     """The `runs` of some shards that are not empty. Boxes of one tensor may come together."""
     if isinstance(table, Resharded):
         boxes = list(map(table.tiling.boxes.__getitem__, rows))
-        if not any(map(keeps_order, repeat(table.base), boxes)):
+        asked = boxes if isinstance(table.base, Reshape) else boxes[:1]  # only there does it vary
+        if not any(map(keeps_order, repeat(table.base), asked)):
             yield table.base, boxes
             return
     for data in map(table.data.__getitem__, rows):

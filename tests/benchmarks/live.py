@@ -6,6 +6,7 @@ into a fresh optimizer. A first round is not counted: it has the imports, and th
 """
 
 import argparse
+import os
 import shutil
 import statistics
 import tempfile
@@ -26,9 +27,10 @@ from tests.support.ranks import run_ranks
 
 RANKS, WIDTH = 2, 768
 ROWS = {
-    "write": "`ckptreg.write` in a job, against `dcp.save`, both synced",
-    "load": "`load_into`, against `dcp.load` with `set_state_dict`",
-    "stall": "The stall of `async_write`, against that of `dcp.async_save`",
+    ("write", "dcp_write"): "`ckptreg.write` in a job, against `dcp.save`, both synced",
+    ("write", "bare_write"): "The same, against writing and syncing each rank's bytes as they are",
+    ("load", "dcp_load"): "`load_into`, against `dcp.load` with `set_state_dict`",
+    ("stall", "dcp_stall"): "The stall of `async_write`, against that of `dcp.async_save`",
 }
 
 
@@ -56,6 +58,13 @@ class Job:
 
     def dcp_write(self, path):
         dcp.save(self.state_dict(), checkpoint_id=path)
+
+    def bare_write(self, path):
+        path.mkdir(exist_ok=True)
+        with (path / str(dist.get_rank())).open("wb") as file:
+            file.writelines(tensor.numpy() for tensor in self.local_tensors())
+            file.flush()
+            os.fsync(file.fileno())
 
     def stall(self, path):
         return ckptreg.async_write(self.objects, path, "dcp", layout=f"dp={RANKS}")
@@ -95,7 +104,7 @@ def measure(folder, repeats, width, clock):
     job.dcp_write(saved)
     job.check(job.load, saved)
     for turn in range(repeats + 1):
-        for name in (name for row in ROWS for name in (row, f"dcp_{row}")):
+        for name in dict.fromkeys(name for row in ROWS for name in row):
             if name.endswith("load"):
                 job.optimizer.state.clear()  # a job that resumes has taken no step yet
             dist.barrier()
@@ -118,8 +127,8 @@ def rows(folder, repeats=5, width=WIDTH, clock=time.perf_counter):
         ranks = run_ranks(measure, RANKS, Path(scratch), repeats, width, clock, timeout=900)
     seconds = {name: list(map(max, *(rank[name] for rank in ranks))) for name in ranks[0]}
     found = []
-    for name, title in ROWS.items():
-        ours, theirs = seconds[name], seconds[f"dcp_{name}"]
+    for names, title in ROWS.items():
+        ours, theirs = map(seconds.get, names)
         ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
         times = f"{statistics.median(ours):.2f} s against {statistics.median(theirs):.2f} s"
         found.append((title, f"{ratio:.2f} times as fast, {times}"))

@@ -130,6 +130,16 @@ def test_a_command_imports_little_that_it_does_not_use(tmp_path):
     subprocess.run([sys.executable, "-c", program, DCP, tmp_path / "out.pt"], check=True)
 
 
+def test_a_plain_copy_imports_neither_numpy_nor_other_trainers(tmp_path):
+    program = """if True:
+        import sys
+        from ckptreg.cli.main import main
+        assert main(["convert", *sys.argv[1:]]) == 0
+        unused = {f"ckptreg_plugins.{name}" for name in ("formats.orbax", "trainers.verl")}
+        assert not {*unused, "numpy", "ckptreg.models.family"} & sys.modules.keys()"""
+    subprocess.run([sys.executable, "-c", program, DCP, tmp_path / "a.pt"], check=True)
+
+
 def test_settings_that_no_file_records_are_said_to_be(cli, tmp_path):
     result = cli("convert", DCP, tmp_path / "out", "-w", "rope_theta=5", "--dry-run")
     assert (result.code, "this conversion only" in result.err) == (0, True)

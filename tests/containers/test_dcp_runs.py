@@ -1,9 +1,11 @@
 """Runs of records in a `.metadata` give what the unpickler alone gives."""
 
+import copy
 import pickle
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings, strategies as st
 from torch.distributed.checkpoint import metadata as md
 from torch.distributed.checkpoint.filesystem import _StorageInfo
@@ -14,6 +16,7 @@ from ckptreg.containers.dcp_runs import CHUNK, INDEX, STORAGE_INFO, Places, load
 from ckptreg.containers.unpickler import loads
 from ckptreg.errors import DamagedError
 from ckptreg.tensor import Box, Tensor
+from tests.support.compare import assert_same_tree
 
 EDGES = [0, 75, 148, 255, 256, 65535, 65536, 2**31 - 1, 2**31, 2**39 - 1, 2**39, 2**47, -1]
 NUMBERS = st.sampled_from(EDGES) | st.integers(0, 2**40)
@@ -34,10 +37,13 @@ def pickles(draw):
         return sizes.setdefault(made, made) if shares_sizes and random.random() < 0.5 else made
 
     shares_sizes, entries, places = draw(st.booleans()), {}, {}
-    for key in draw(st.lists(KEYS, min_size=1, max_size=6, unique=True)):
+    for key in draw(st.lists(KEYS, min_size=1, max_size=9, unique=True)):
         ndim, count = random.randint(0, 5), random.choice([0, 1, 2, 5, 9])
         chunks = [md.ChunkStorageMetadata(size(ndim), size(ndim)) for _ in range(count)]
         entry = md.TensorStorageMetadata(md.TensorProperties(), size(ndim), chunks)
+        earlier = [each for each in entries.values() if hasattr(each, "chunks")]
+        if earlier and random.random() < 0.6:  # a tensor that is cut as another is
+            chunks = (entry := copy.deepcopy(earlier[-1])).chunks
         entries[key] = entry if chunks else md.BytesStorageMetadata()
         indices = [md.MetadataIndex(text(key), c.offsets, n) for n, c in enumerate(chunks)]
         for index in indices or [md.MetadataIndex(text(key))]:
@@ -108,6 +114,14 @@ def test_all_but_the_first_records_are_read_in_runs(folder):
     assert sum(type(chunk) is Box for chunk in chunks) >= 148
     assert sum(len(run.keys) for run in state["storage_data"] if type(run) is Places) >= 148
     assert ckptreg.read(folder).model["w2"].tobytes() == bytes(range(2, 102))
+
+
+def test_tensors_that_are_cut_alike_share_an_entry(tmp_path):
+    state = {f"w{n}": torch.full((3, 2 + n % 2), n) for n in range(20)}
+    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    saved = load_metadata((tmp_path / ".metadata").read_bytes(), "m").state
+    assert len(set(saved["state_dict_metadata"].values())) <= 4
+    assert_same_tree(dict(ckptreg.read(tmp_path).to_state_dict()), state)
 
 
 @pytest.mark.slow

@@ -58,6 +58,25 @@ def test_every_dense_dtype_keeps_its_bits(name, tmp_path):
         assert torch.equal(loaded["w"].view(torch.uint8), raw[1:])
 
 
+def test_many_tensors_of_one_shape_keep_their_own_values_and_kinds(tmp_path):
+    kinds = (
+        torch.clone,
+        torch.nn.Parameter,
+        lambda values: torch.nn.Parameter(values, requires_grad=False),
+        lambda values: values.to(torch.uint16),
+    )
+    state = {f"w{n}": kinds[n % 4](arange(2, 3) + n) for n in range(300)}
+    rewritten(tmp_path, state | {"tied": state["w296"]})
+    loaded = torch.load(tmp_path / "out.pt", weights_only=True)
+    assert loaded.pop("tied").data_ptr() == loaded["w296"].data_ptr()
+    assert_same_tree(loaded, state)
+    for name, tensor in state.items():
+        assert (type(loaded[name]), loaded[name].requires_grad) == (
+            type(tensor),
+            tensor.requires_grad,
+        )
+
+
 @pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize("zipped", [True, False])
 def test_views_have_the_right_values(protocol, zipped, tmp_path):

@@ -58,6 +58,16 @@ def test_what_is_left_after_the_last_whole_vector_is_cast_alike(source, target):
     assert np.array_equal(tails, cast(bits.reshape(-1), source, target))
 
 
+@pytest.mark.parametrize(("source", "target"), PAIRS)
+def test_small_values_alone_and_with_one_nan_are_cast_alike(source, target):
+    bits = bits_of(source)
+    values, expected = as_torch(bits, source), cast(bits, source, target, "w")
+    is_small = (values.abs() < 2).numpy()
+    assert np.array_equal(cast(bits[is_small], source, target, "w"), expected[is_small])
+    is_small[values.isnan().nonzero()[-1]] = True
+    assert np.array_equal(cast(bits[is_small], source, target, "w"), expected[is_small])
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_narrowing_undoes_widening_also_for_nans(dtype):
     assert np.array_equal(cast(cast(HALVES, dtype, "float32"), "float32", dtype), HALVES)
