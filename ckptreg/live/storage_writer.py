@@ -9,6 +9,7 @@ import io
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from copy import copy
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 from uuid import uuid4
@@ -16,7 +17,6 @@ from uuid import uuid4
 import torch.distributed as dist
 from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
-from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 from torch.futures import Future
@@ -120,9 +120,11 @@ class StorageWriter(storage.StorageWriter):
 
 def _checkpoint_of(plan: SavePlan, planner: Any) -> Checkpoint:
     """Nest this rank's flat entries again. The planner gives each value, and may change it."""
-    paths = plan.planner_data
     if not getattr(plan, "usable", True):  # it is cached, and only says that nothing has changed
-        plan, paths = create_default_local_save_plan(planner.state_dict, False), planner.mappings
+        uncached = copy(planner)
+        uncached._enable_plan_caching = False
+        plan = uncached.create_local_plan()
+    paths = plan.planner_data
     items = defaultdict(list)
     for item in plan.items:
         items[item.index.fqn].append(item)

@@ -96,6 +96,8 @@ class Row:
         for old, new in parts.items():
             name = name.replace(old, new)
         later = after_layers or self.after_layers
+        if (name, later) == (self.name, self.after_layers):
+            return self
         return Row(name, self.weights, *self.operations, after_layers=later, offset=self.offset)
 
     def stores_as(self, other: "Row") -> bool:
@@ -185,14 +187,14 @@ def expanded(row: Row, known: set[str]) -> list[Row]:
     """The rows for the weight and the bias that a final `*` stands for, where they are known."""
     if not row.name.endswith("*"):
         return [row] if known.issuperset(row.weights) else []
-    plain = (
+    return [
         Row(
             row.name.replace("*", leaf),
-            [weight.replace("*", leaf) for weight in row.weights],
+            weights,
             *row.operations,
             after_layers=row.after_layers,
             offset=row.offset,
         )
         for leaf in ("weight", "bias")
-    )
-    return [each for each in plain if known.issuperset(each.weights)]
+        if known.issuperset(weights := [weight.replace("*", leaf) for weight in row.weights])
+    ]

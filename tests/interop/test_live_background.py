@@ -6,6 +6,7 @@ import threading
 import time
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -98,12 +99,18 @@ def every_wrappers_state_is_what_write_saves(folder):
             assert_same_tree(load_full(path), load_full(now))
 
 
+class Filtering(dcp.DefaultSavePlanner):
+    def create_local_plan(self):
+        plan = super().create_local_plan()
+        return replace(plan, items=[item for item in plan.items if item.index.fqn != "model.left"])
+
+
 def a_planner_may_cache_its_plans(folder):
     for step in range(3):
         own = {"own": 1} if step == 2 and dist.get_rank() == 1 else {}
         writer = ckptreg.StorageWriter(folder / str(step), "dcp", layout="dp=3")
-        planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
-        dcp.save({"model": {"w": cut(WHOLE + step)}, **own}, storage_writer=writer, planner=planner)
+        state = {"model": {"w": cut(WHOLE + step), "left": WHOLE}, **own}
+        dcp.save(state, storage_writer=writer, planner=Filtering(enable_plan_caching=True))
         assert_same_tree(load_dcp(folder / str(step))["model"], {"w": WHOLE + step})
 
 
