@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 
@@ -12,6 +13,7 @@ def lazy_exports(
     """Return the package's `__all__`, `__getattr__` and `__dir__`.
 
     `homes` gives the names in each module of ckptreg. An empty text exports the module itself.
+    No name may be a submodule's too: importing that would put it in the name's place.
     """
     modules = {
         name: module
@@ -21,6 +23,8 @@ def lazy_exports(
 
     def load(name: str) -> Any:
         if name not in modules:
+            if name.isidentifier() and name[0] != "_" and find_spec(f"{package}.{name}"):
+                return import_module(f"{package}.{name}")
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         home = import_module(f"ckptreg.{modules[name]}")
         value = getattr(home, name) if homes[modules[name]] else home

@@ -66,7 +66,10 @@ class BrokenPlugin:
 
 
 class Registry:
-    """A bundled plugin that the index lists is imported once a question may concern it."""
+    """A bundled plugin that the index lists is imported once a question may concern it.
+
+    Another thread may cause that at any time, so the lists of offers are searched as copies.
+    """
 
     def __init__(self) -> None:
         self._manager = pluggy.PluginManager("ckptreg")
@@ -78,10 +81,11 @@ class Registry:
         self._index: dict[str, Listing] = {}
         self._listed: dict[str, metadata.EntryPoint] = {}
         """The plugins of the index that are not imported yet."""
-        self._models: list[metadata.EntryPoint] = []
+        self._models: dict[str, metadata.EntryPoint] = {}
+        """Those of the group for models."""
         self._places: dict[tuple[str, str], int] = {}
         """Each plugin's place among the offers, which must not depend on when it is imported."""
-        self._distribution = functools.cache(attrgetter("name"))  # each call parses metadata
+        self._dist_name = functools.cache(attrgetter("name"))  # each call parses its metadata
         self._loading = threading.RLock()
         self.broken: list[BrokenPlugin] = []
         self._known_trainers: tuple[list[Offer[Convention]], list[Convention]] = [], []
@@ -89,12 +93,12 @@ class Registry:
     @property
     def readers(self) -> list[Offer[Reader]]:
         self._load_listed(lambda listing: listing.formats)
-        return self._readers
+        return [*self._readers]
 
     @property
     def writers(self) -> list[Offer[Writer]]:
         self._load_listed(lambda listing: listing.formats)
-        return self._writers
+        return [*self._writers]
 
     @property
     def architectures(self) -> "list[Offer[Architecture]]":
@@ -110,18 +114,19 @@ class Registry:
     def general_conventions(self) -> "list[Offer[Convention]]":
         """Those that rename any model. They are known without loading the group for models."""
         self._load_listed(lambda listing: listing.is_general)
-        return [offer for offer in unshadowed(self._conventions) if offer.item.is_general]
+        return [offer for offer in unshadowed([*self._conventions]) if offer.item.is_general]
 
     def likely_readers(self, paths: Sequence[str]) -> list[Offer[Reader]]:
         """The readers, less the bundled ones whose signs are in none of these paths."""
         unlikely = {name for name, listing in self._index.items() if not listing.may_claim(paths)}
         self._load_listed(lambda listing: listing.may_claim(paths))
-        return [o for o in self._readers if not (o.is_bundled and o.plugin in unlikely)]
+        return [o for o in [*self._readers] if not (o.is_bundled and o.plugin in unlikely)]
 
     def load_installed(self) -> None:
         """Load the plugins, except the listed ones and those of the group for models."""
         points = metadata.entry_points()
-        self._models = list(points.select(group="ckptreg.models"))
+        for point in points.select(group="ckptreg.models"):
+            self._models[f"{point.value} {len(self._models)}"] = point
         for point in points.select(group="ckptreg.index"):
             if self._key(point)[0] == _BUNDLED:
                 self._index = {name: Listing(**row) for name, row in point.load().items()}
@@ -134,16 +139,22 @@ class Registry:
 
     def load_models(self) -> None:
         with self._loading:
-            if points := sorted(self._models, key=attrgetter("value")):
-                self._models = []
+            if self._models:
                 self._load_listed(lambda listing: listing.conventions)
-                for point in points:
-                    self._load(point)
+                self._load_from(self._models, sorted(self._models))
 
     def _load_listed(self, is_needed: Callable[[Listing], object]) -> None:
         with self._loading:
-            for name in [name for name in self._listed if is_needed(self._index[name])]:
-                self._load(self._listed.pop(name))
+            self._load_from(self._listed, [k for k in self._listed if is_needed(self._index[k])])
+
+    def _load_from(self, pending: dict[str, metadata.EntryPoint], keys: list[str]) -> None:
+        for key in filter(pending.__contains__, keys):  # a plugin may have loaded another
+            point = pending.pop(key)
+            try:
+                self._load(point)
+            except BaseException:  # after Ctrl-C in a notebook, the next call must try again
+                pending[key] = point
+                raise
 
     def _load_format(self, name: str) -> None:
         self._load_listed(lambda listing: name.rpartition(":")[2] in listing.formats)
@@ -157,7 +168,7 @@ class Registry:
             self.broken.append(BrokenPlugin(name, distribution, _describe(error)))
 
     def _key(self, point: metadata.EntryPoint) -> tuple[str, str]:
-        return self._distribution(point.dist) if point.dist else point.module, point.name
+        return self._dist_name(point.dist) if point.dist else point.module, point.name
 
     def _place(self, offer: Offer[Any]) -> float:
         return self._places.get((offer.distribution, offer.plugin), math.inf)
@@ -195,7 +206,7 @@ class Registry:
             for hook, table in tables.items():
                 for items in self._manager.subset_hook_caller(hook, others)():
                     for item in items:
-                        offer = Offer(_checked(item, _kind_of(hook)), name, distribution)
+                        offer = Offer(_checked(item, _item_class(hook)), name, distribution)
                         if any(offer.full_name == other.full_name for other in table):
                             raise ValueError(f"{distribution} offers {item.name!r} twice")
                         if table is self._architectures and _is_family(item):
@@ -204,8 +215,10 @@ class Registry:
                         added.append((table, offer))
             if not self._manager.get_hookcallers(plugin):
                 raise TypeError("it has no hook marked with @hookimpl")
-        except Exception as error:
+        except BaseException as error:
             remove()
+            if not isinstance(error, Exception):
+                raise
             raise PluginError(f"Plugin {name} is faulty: {_describe(error)}") from error
         return remove
 
@@ -224,19 +237,19 @@ class Registry:
 
     def reader_for(self, writer: Writer) -> Offer[Reader]:
         """The reader of what `writer` writes: its own distribution's, if that has one."""
-        own = {offer.full_name for offer in self._writers if offer.item is writer}
-        return next((o for o in self._readers if o.full_name in own), None) or self.reader(
+        own = {offer.full_name for offer in [*self._writers] if offer.item is writer}
+        return next((o for o in [*self._readers] if o.full_name in own), None) or self.reader(
             writer.name
         )
 
     def writers_of(self, path: str) -> list[Offer[Writer]]:
         """The writers that have a suffix of `path`."""
         self._load_listed(lambda listing: path.lower().endswith(listing.suffixes))
-        return [offer for offer in self._writers if path.lower().endswith(offer.item.suffixes)]
+        return [offer for offer in [*self._writers] if path.lower().endswith(offer.item.suffixes)]
 
     def writers_called(self, name: str) -> list[Offer[Writer]]:
         self._load_format(name)
-        return [offer for offer in self._writers if offer.item.name == name]
+        return [offer for offer in [*self._writers] if offer.item.name == name]
 
     def own_name(self, name: str) -> str:
         """The format that `name` means, in any letter case. A name that means none is returned."""
@@ -261,14 +274,15 @@ class Registry:
 
     @property
     def _names(self) -> set[str]:
-        listed = [name for plugin in [*self._listed] for name in self._index[plugin].formats]
-        offers: list[Offer[Any]] = [*self._readers, *self._writers]
+        with self._loading:
+            listed = [name for plugin in self._listed for name in self._index[plugin].formats]
+            offers: list[Offer[Any]] = [*self._readers, *self._writers]
         names = {name for offer in offers for name in (offer.item.name, offer.full_name)}
         return names | {*listed, *(f"{_BUNDLED}:{name}" for name in listed)}
 
     def _find(self, offers: list[Offer[T]], name: str, verb: str) -> Offer[T]:
         self._load_format(name := self.own_name(name))
-        found = [offer for offer in offers if name in (offer.item.name, offer.full_name)]
+        found = [offer for offer in [*offers] if name in (offer.item.name, offer.full_name)]
         found = [offer for offer in found if not offer.gives_way] or found
         # A broken plugin of this name may be the one that is meant.
         is_in_doubt = any(broken.plugin == name for broken in self.broken)
@@ -318,7 +332,7 @@ def best_claims(claims: Sequence[tuple[Offer[T], int, Claim]]) -> list[tuple[Off
     return best(claims) if all(offer.is_bundled for offer, _ in established) else established
 
 
-def _kind_of(hook: str) -> type:
+def _item_class(hook: str) -> type:
     """The class of a hook's items. Most jobs never ask for a model's, so those are put off."""
     if hook in ("ckptreg_readers", "ckptreg_writers"):
         return Reader if hook == "ckptreg_readers" else Writer

@@ -1,7 +1,8 @@
 """The index of the bundled plugins agrees with them, and changes only when they are imported."""
 
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -23,8 +24,6 @@ def test_each_row_lists_what_its_plugin_offers():
             [offer.item for offer in offers if offer.is_bundled and offer.plugin == plugin]
             for offers in (registry().readers, registry().writers, registry().conventions)
         )
-        if plugin == "gguf":  # its convention is in the group for models, under the same name
-            conventions = []
         assert Listing(**row) == Listing(
             formats=tuple(sorted({each.name for each in readers + writers})),
             signs=row["signs"] if readers else Listing().signs,
@@ -73,3 +72,14 @@ def test_the_order_of_offers_does_not_depend_on_what_was_asked_first():
     whole.load_installed()
     for kind in "readers", "writers", "conventions":
         assert list(map(str, getattr(late, kind))) == list(map(str, getattr(whole, kind)))
+
+
+def test_an_interrupted_import_is_tried_again():
+    fresh = Registry()
+    fresh.load_installed()
+    for ask in lambda: fresh.reader("megatron"), lambda: fresh.architectures:
+        interrupted = mock.patch.object(EntryPoint, "load", side_effect=KeyboardInterrupt)
+        with interrupted, pytest.raises(KeyboardInterrupt):
+            ask()
+    assert fresh.reader("megatron").item.name == "megatron"
+    assert list(map(str, fresh.architectures)) == list(map(str, registry().architectures))

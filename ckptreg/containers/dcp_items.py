@@ -50,7 +50,9 @@ class TensorItem(Deferred):
         if self.length > _SMALL_ITEM or self.zstd:
             return None
         known = _headers.get((self.dtype, self.shape, self.length))
-        return known.checked_data(self.file.read(self.offset, self.length)) if known else None
+        if not (known and known.is_row_major):
+            return None
+        return known.checked_data(self.file.read(self.offset, self.length))
 
 
 def load_item(key: str, file: Source, offset: int, length: int, zstd: bool) -> Any:

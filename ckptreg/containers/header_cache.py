@@ -79,8 +79,8 @@ class CachedHeader:
         return Window(self.dtype, self.shape, record, 0, self.strides)
 
     def checked_data(self, archive: bytes) -> bytes | None:
-        """The row-major data of an archive of the same length, if it is like this one and sound."""
-        if not (self.is_row_major and archive.startswith(self.head)):
+        """The data of an archive of the same length, if it has this header and passes its CRC32."""
+        if not archive.startswith(self.head):
             return None
         data = archive[len(self.head) : len(self.head) + self.size]
         return data if self._crc32(archive[self.directory_offset :]) in (0, crc32(data)) else None

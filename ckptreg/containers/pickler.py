@@ -106,7 +106,7 @@ class _Pickler:
         self._forms: dict[tuple[Any, ...], tuple[bytes, bytes] | None] = {}
         """The opcodes around the text of each form that has come twice."""
         self._blank: int | None = None
-        """While a form is being pickled, where its text belongs."""
+        """While a form is being pickled, where its text belongs. Nothing is memoized meanwhile."""
         self.index = index
         """The next free index of the memo."""
 

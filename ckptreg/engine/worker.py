@@ -99,8 +99,9 @@ class Worker(CheckingGatherer):
             for piece in inputs:
                 values, at = bits_in(piece, op.base.dtype), 0
                 for part in boxes_of_range(box.sizes, done, done + values.size):
-                    held = slice(at, at := at + part.numel)
+                    held = slice(at, at + part.numel)
                     op.apply(self, part.within(box), values[held], out[held])
+                    at = held.stop
                 done += at
                 yield bytes_of(out[:at])
 
@@ -119,7 +120,8 @@ class Worker(CheckingGatherer):
         filled = 0
         for run in stored:
             if isinstance(run, bytes) and filled + len(run) <= len(piece):
-                piece[filled : (filled := filled + len(run))] = run
+                piece[filled : filled + len(run)] = run
+                filled += len(run)
                 continue
             source, start, size = (Memory(run), 0, len(run)) if isinstance(run, bytes) else run
             record = source if isinstance(source, Extent) and source.crc32 else None

@@ -7,14 +7,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from attrs import field, frozen
 
 from ckptreg.models.config import Count
-
-if TYPE_CHECKING:
-    from ckptreg.models.operations import Operation
+from ckptreg.models.operations import Operation
 
 Numbers = Mapping[str, int]
 """A value for each placeholder."""
@@ -55,7 +52,7 @@ class Row:
 
     name: str
     weights: tuple[str, ...]
-    operations: tuple["Operation", ...]
+    operations: tuple[Operation, ...]
     after_layers: bool
     """Whether it is for the prediction layers after the model's last, and counts them from 0."""
     offset: int
@@ -65,7 +62,7 @@ class Row:
         self,
         name: str,
         weights: str | Iterable[str],
-        *operations: "Operation",
+        *operations: Operation,
         after_layers: bool = False,
         offset: int = 0,
     ) -> None:

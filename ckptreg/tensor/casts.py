@@ -55,7 +55,8 @@ def cast_bits(values: Array, source: str, out: Array, target: str, nans: NanRule
         return True
     numkong.astype(_typed(values, source), _KERNEL_NAMES[target], out=_typed(out, target))
     # Most weights are below 2. Their exponents' top bit is clear, which one quick pass shows.
-    if not int(np.bitwise_or.reduce(values)) >> 8 * values.itemsize - 2 & 1:
+    top_bit = 1 << (8 * values.itemsize - 2)
+    if not int(np.bitwise_or.reduce(values)) & top_bit:
         return True
     for part in slices(values.size) if _may_hold_nans(values, source) else ():
         found = _are_nans(values[part], source)

@@ -10,12 +10,14 @@ from ckptreg.tensor.leaves import Deferred
 from ckptreg.tensor.source import Source
 from ckptreg.tensor.walks import keeps_order
 
+_MOST_SHARDS = 256  # the runs of a box are all held at once
+
 Run = tuple[Source, int, int] | bytes
 """A source, an offset and a size, or else a few bytes that have been read and checked."""
 
 
 def stored_runs(tensor: Tensor, box: Box) -> list[Run] | None:
-    """The row-major bytes of a non-empty box. None if they must be rearranged or computed."""
+    """The row-major bytes of a non-empty box. None unless they are stored so, in a few runs."""
     if type(tensor) is Window:
         if not _is_row_major(box.sizes, tensor.strides):
             return None
@@ -54,7 +56,7 @@ def _shards_in_order(tensor: Sharded, box: Box) -> list[tuple[Tensor, Box]] | No
     found = {}
     for row, tile, part in tiling.find(box):
         start, stop = part.relative_to(box).span(box.sizes)
-        if stop - start != part.numel:
+        if stop - start != part.numel or len(found) == _MOST_SHARDS:
             return None
         found[start] = data[row], part.relative_to(tile)
     return [found[start] for start in sorted(found)]

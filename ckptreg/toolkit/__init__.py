@@ -162,7 +162,7 @@ if TYPE_CHECKING:
         separate_rank_state as separate_rank_state,
         with_rank_state as with_rank_state,
     )
-    from ckptreg.toolkit.running_model import (
+    from ckptreg.toolkit.running_models import (
         RunningModel as RunningModel,
         local_config as local_config,
         running_config as running_config,
@@ -256,7 +256,7 @@ _HOMES = {
     "toolkit.positions": "name_positions regroup",
     "toolkit.rank_grid": "RankFiles RankGrid find_rank_files require_own_names",
     "toolkit.ranks": "by_key replicated separate_rank_state with_rank_state",
-    "toolkit.running_model": "RunningModel local_config running_config running_model",
+    "toolkit.running_models": "RunningModel local_config running_config running_model",
     "toolkit.safetensors_folders": (
         "SAFETENSORS_FILES find_safetensors load_safetensors_folder load_weight_files "
         "plan_safetensors_folder"
