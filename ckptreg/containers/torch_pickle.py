@@ -153,8 +153,8 @@ def subclass_of(node: Any) -> Global | None:
 
 def encode(tensor: Tensor, key: str, device: str) -> Filled:
     """Return what torch pickles for a contiguous tensor that is stored in the record `key`."""
-    is_trained = isinstance(tensor, Parameter) and tensor.requires_grad
-    form = type(tensor), tensor.dtype.name, tensor.shape, is_trained, device
+    is_trained = tensor.requires_grad if isinstance(tensor, Parameter) else None
+    form = isinstance(tensor, Storage), is_trained, tensor.dtype.name, tensor.shape, device
     return Filled(form, partial(_record, tensor, device), key)
 
 

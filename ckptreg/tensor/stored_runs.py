@@ -53,7 +53,7 @@ def _shards_in_order(tensor: Sharded, box: Box) -> list[tuple[Tensor, Box]] | No
     tiling, data = tensor.tiling, tensor.data
     if box.sizes == tensor.shape and len(data) <= FEW_ROWS and tiling.cuts_only_dim_0:
         return [(data[row], whole) for row, whole, _ in tiling.tiles]
-    found = {}
+    found: dict[int, tuple[Tensor, Box]] = {}
     for row, tile, part in tiling.find(box):
         start, stop = part.relative_to(box).span(box.sizes)
         if stop - start != part.numel or len(found) == _MOST_SHARDS:
