@@ -79,7 +79,7 @@ class InstalledPlugins:
         self._index: dict[str, Listing] = {}
         self._listed: dict[str, metadata.EntryPoint] = {}
         """The plugins of the index that are not imported yet."""
-        self._models: dict[str, metadata.EntryPoint] = {}
+        self._models: dict[int, metadata.EntryPoint] = {}
         """Those of the group for models."""
         self._places: dict[tuple[str, str], int] = {}
         """Each plugin's place among the offers, which must not depend on when it is imported."""
@@ -123,8 +123,8 @@ class InstalledPlugins:
     def load_installed(self) -> None:
         """Load the plugins, except the listed ones and those of the group for models."""
         points = metadata.entry_points()
-        for point in points.select(group="ckptreg.models"):
-            self._models[f"{point.value} {len(self._models)}"] = point
+        models = sorted(points.select(group="ckptreg.models"), key=attrgetter("value"))
+        self._models = dict(enumerate(models))
         for point in points.select(group="ckptreg.index"):
             if self._key(point)[0] == BUNDLED:
                 self._index = {name: Listing(**row) for name, row in point.load().items()}
@@ -139,13 +139,13 @@ class InstalledPlugins:
         with self._loading:
             if self._models:
                 self._load_listed(lambda listing: listing.conventions)
-                self._load_from(self._models, sorted(self._models))
+                self._load_from(self._models, list(self._models))
 
     def _load_listed(self, is_needed: Callable[[Listing], object]) -> None:
         with self._loading:
             self._load_from(self._listed, [k for k in self._listed if is_needed(self._index[k])])
 
-    def _load_from(self, pending: dict[str, metadata.EntryPoint], keys: list[str]) -> None:
+    def _load_from(self, pending: dict[Any, metadata.EntryPoint], keys: list[Any]) -> None:
         for key in filter(pending.__contains__, keys):  # a plugin may have loaded another
             point = pending.pop(key)
             try:
