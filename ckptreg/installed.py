@@ -116,8 +116,9 @@ class InstalledPlugins:
 
     def likely_readers(self, paths: Sequence[str]) -> list[Offer[Reader]]:
         """The readers, less the bundled ones whose signs are in none of these paths."""
-        unlikely = {name for name, listing in self._index.items() if not listing.may_claim(paths)}
-        self._load_listed(lambda listing: listing.may_claim(paths))
+        is_likely = functools.cache(lambda listing: listing.may_claim(paths))
+        self._load_listed(is_likely)
+        unlikely = {name for name, listing in self._index.items() if not is_likely(listing)}
         return [o for o in [*self._readers] if not (o.is_bundled and o.plugin in unlikely)]
 
     def load_installed(self) -> None:

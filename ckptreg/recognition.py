@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from ckptreg.checkpoint import Checkpoint
 from ckptreg.errors import CkptregError, OptionError
@@ -13,6 +13,9 @@ from ckptreg.models.model import UNKNOWN, Identity, Model, stated_or
 from ckptreg.plugin_errors import plugin_errors
 from ckptreg.quantization.dequantizing import joined
 from ckptreg.registry import Offer, best_claims, registry, unshadowed
+
+if TYPE_CHECKING:
+    from ckptreg.models.family import Family
 
 Claim = tuple[Offer[Architecture], int, str]
 """A family that takes the names for its own, how many it knows, and their convention."""
@@ -65,10 +68,8 @@ def _fits_another(
     Meta's Llama has the names of torchtitan's Qwen3, less the norms of the queries and keys.
     """
 
-    from ckptreg.models.family import Family
-
     def lacking(offer: Offer[Architecture], convention: str) -> int:
-        return cast(Family, offer.item).misfit(checkpoint, convention)[0]
+        return cast("Family", offer.item).misfit(checkpoint, convention)[0]
 
     offer, known, convention = claim
     if convention.startswith(HF) or not (own := lacking(offer, convention)):

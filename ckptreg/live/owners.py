@@ -9,7 +9,8 @@ from ckptreg.engine.executors.collective import Collective
 from ckptreg.engine.steps import Copy
 from ckptreg.engine.worker import Step, Worker
 from ckptreg.live.exchange import Exchange, RankMemory
-from ckptreg.tensor import Box, Tensor, Window, row_major_strides
+from ckptreg.tensor import Box, Tensor, Window
+from ckptreg.tensor.stored_runs import stored_runs
 
 
 class Owners(Collective):
@@ -54,10 +55,10 @@ def _in_host_memory(tensor: Tensor, box: Box) -> memoryview | None:
     """Return the bytes of a box, if they lie in order in this rank's host memory."""
     if not (isinstance(tensor, Window) and isinstance(tensor.source, RankMemory)):
         return None
-    (start, stop), width = box.span(tensor.shape), tensor.dtype.itemsize
-    if stop - start != box.numel or tensor.strides != row_major_strides(tensor.shape):
-        return None
-    return tensor.source.view(tensor.offset + start * width, box.numel * width)
+    match stored_runs(tensor, box):
+        case [(_, int(offset), int(size))]:
+            return tensor.source.view(offset, size)
+    return None
 
 
 def _owner(tensor: Tensor, box: Box, turn: int) -> int | None:

@@ -1,6 +1,6 @@
 """Telling which format a path holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from ckptreg.contract import Confidence, Match, Reader
 from ckptreg.errors import CkptregError, NotFoundError, OptionError, PluginError, some
@@ -87,28 +87,33 @@ def superseded_subfolder(
 def _ask_readers(location: Location) -> _Answers:
     """Ask the readers whose signs are there. If none claims it, any other may know what it is."""
     try:
-        answers = _ask(registry().likely_readers(paths_at(location)), location)
+        readers = unshadowed(registry().likely_readers(paths_at(location)))
     except OutageError:
         raise
     except CkptregError:  # a folder that cannot be listed may still have files that can be read
-        answers = [], []
-    return answers if answers[0] else _ask(registry().readers, location)
+        readers = []
+    known = {id(offer): _ask(offer, location) for offer in readers}
+    if not any(isinstance(answer, Match) for answer in known.values()):
+        readers = unshadowed(registry().readers)
+        known |= {id(offer): _ask(offer, location) for offer in readers if id(offer) not in known}
+    answers = [(offer, known[id(offer)]) for offer in readers]
+    return (
+        [(offer, answer) for offer, answer in answers if isinstance(answer, Match)],
+        [answer for _, answer in answers if isinstance(answer, CkptregError)],
+    )
 
 
-def _ask(readers: Sequence[Offer[Reader]], location: Location) -> _Answers:
-    matches, failures = [], []
-    for offer in unshadowed(readers):
-        try:
-            with plugin_errors(offer, f"recognise {location}"):
-                if match := offer.item.detect(location.unrecorded()):
-                    if not isinstance(match, Match):
-                        raise TypeError(f"it returned {match!r}, not a Match")
-                    matches.append((offer, match))
-        except OutageError:  # to go on might choose a lesser reader, after a long wait for each
-            raise
-        except CkptregError as error:
-            failures.append(error)
-    return matches, failures
+def _ask(offer: Offer[Reader], location: Location) -> Match | CkptregError | None:
+    try:
+        with plugin_errors(offer, f"recognise {location}"):
+            match = offer.item.detect(location.unrecorded())
+            if match and not isinstance(match, Match):
+                raise TypeError(f"it returned {match!r}, not a Match")
+            return match
+    except OutageError:  # to go on might choose a lesser reader, after a long wait for each
+        raise
+    except CkptregError as error:
+        return error
 
 
 def _unrecognised(location: Location, failures: list[CkptregError]) -> CkptregError:
