@@ -1,31 +1,36 @@
-"""The chart in docs/internals/performance.md: each job's seconds, as bars."""
+"""The chart in docs/internals/performance.md: each command's time over ours, as bars."""
 
-from tests.benchmarks.bench import seconds
+from tests.benchmarks.bench import ratio
 
 _SERIES = {"cp": ("cp -r", "#9aa0a6"), "ours": ("ckptreg", "#1a73e8"), "peer": ("peer", "#e8710a")}
 _LEFT, _WIDTH, _BAR, _GROUP, _TOP = 250, 420, 11, 44, 36
 
 
-def svg(results):
-    """`results` maps each job's title to what `Bench.run` gave."""
-    longest = max(seconds(r, name) for r in results.values() for name in _SERIES if name in r)
-    height = _TOP + _GROUP * len(results)
+def multiples(result):
+    """The bars of one job, from what `Bench.run` gave. They are the table's own ratios."""
+    return {name: ratio(result, name, "ours") for name in _SERIES if name in result}
+
+
+def svg(jobs):
+    """`jobs` maps each job's title to its `multiples`."""
+    longest = max(max(bars.values()) for bars in jobs.values())
+    height = _TOP + _GROUP * len(jobs)
     shapes = [f'<rect width="740" height="{height}" fill="white"/>']
     for index, (label, colour) in enumerate(_SERIES.values()):
         x = _LEFT + 90 * index
         shapes.append(f'<rect x="{x}" y="10" width="11" height="11" fill="{colour}"/>')
         shapes.append(f'<text x="{x + 16}" y="20">{label}</text>')
-    for row, (title, result) in enumerate(results.items()):
+    for row, (title, bars) in enumerate(jobs.items()):
         top = _TOP + _GROUP * row
         shapes.append(f'<text x="{_LEFT - 8}" y="{top + 21}" text-anchor="end">{title}</text>')
-        for index, name in enumerate(name for name in _SERIES if name in result):
-            took, y = seconds(result, name), top + (_BAR + 1) * index
+        for index, (name, took) in enumerate(bars.items()):
+            y = top + (_BAR + 1) * index
             width, colour = round(took / longest * _WIDTH), _SERIES[name][1]
             shapes.append(
                 f'<rect x="{_LEFT}" y="{y}" width="{width}" height="{_BAR}" fill="{colour}"/>'
             )
             shapes.append(
-                f'<text x="{_LEFT + width + 4}" y="{y + 10}" font-size="10">{took:.1f} s</text>'
+                f'<text x="{_LEFT + width + 4}" y="{y + 10}" font-size="10">{took:.2g}x</text>'
             )
     size = f'width="740" height="{height}" font-family="sans-serif" font-size="12"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>\n"])
