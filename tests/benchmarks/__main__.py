@@ -92,8 +92,7 @@ def main():
         results[job.title] = bench.run(job)
         say_job(job, results[job.title])
         (bench.folder / "results.json").write_text(json.dumps(results, indent=1))
-        bars = {title: chart.multiples(result) for title, result in results.items()}
-        (bench.folder / "performance.svg").write_text(chart.svg(bars))
+        (bench.folder / "performance.svg").write_text(chart.svg(results))
     if profiled := [name for name in PROFILED if name in names and not bench.short]:
         say_heading("Job", *STAGES)
     for job in map(JOBS.get, profiled):
